@@ -1,0 +1,1 @@
+"""Synthetic CT from a CBCT and a misaligned planning CT."""

@@ -1,0 +1,1 @@
+"""Cone-beam reconstruction along any trajectory."""
