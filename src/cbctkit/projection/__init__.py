@@ -1,0 +1,5 @@
+"""Differentiable cone-beam projection."""
+
+from cbctkit.projection.projector import BACKENDS, Projector
+
+__all__ = ["BACKENDS", "Projector"]
