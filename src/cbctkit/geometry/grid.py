@@ -1,6 +1,7 @@
 """A voxel lattice in the world."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,6 +102,10 @@ class Grid:
         shift = np.eye(4)
         shift[:3, 3] = np.negative(before)
         return Grid(tuple(np.add(self.shape, before) + after), self.voxel_to_world @ shift)
+
+    def permuted(self, order: Sequence[int]) -> "Grid":
+        """The grid of `data.permute(order)`."""
+        return Grid(tuple(self.shape[axis] for axis in order), self.voxel_to_world[:, [*order, 3]])
 
     def moved(self, world_to_world: np.ndarray) -> "Grid":
         """This grid carried along by a 4×4 affine."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from cbctkit.errors import InputError
 from cbctkit.geometry import Trajectory
@@ -39,6 +40,14 @@ class Scan:
 
     def with_data(self, data: torch.Tensor) -> "Scan":
         return replace(self, data=data)
+
+    def binned(self, rows: int, columns: int) -> "Scan":
+        """Blocks of pixels averaged; the last rows and columns are dropped if they do not fill a block."""
+        if rows == columns == 1:
+            return self
+        data = F.avg_pool2d(self.data, (rows, columns))
+        spare_rows, spare_columns = np.mod(self.trajectory.detector_shape, (rows, columns))
+        return Scan(data, self.trajectory.padded((0, -spare_rows), (0, -spare_columns)).resized(data.shape[1:]))
 
     def to(self, device: torch.device | str) -> "Scan":
         return self.with_data(self.data.to(device))

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from cbctkit.projection.cpu_kernels import BLOCK, fill_cells, fold_cells, trace_rays, visit_voxels
-from cbctkit.projection.tables import drivers
+from cbctkit.projection.tables import drivers, lined_up
 
-_SLAB_SLICES = 32
+_SLAB_SLICES = 24
 _VIEWS_AT_ONCE = 8
 Share = Callable[[Callable[[int, int], None], int, int], None]
 
@@ -29,6 +29,7 @@ def joseph(volumes: torch.Tensor, rays: np.ndarray, projections: torch.Tensor, *
 
 
 def voxel_driven(volumes: torch.Tensor, matrices: np.ndarray, projections: torch.Tensor, *, transpose: bool) -> None:
+    matrices, projections = lined_up(matrices, projections)
     with _threads() as share:
         for volume, stack in zip(volumes.numpy(), projections.numpy(), strict=True):
             (_gather_views if transpose else _splat_voxels)(share, volume, matrices, stack)

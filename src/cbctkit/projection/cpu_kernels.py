@@ -57,7 +57,9 @@ def fold_cells(cells: np.ndarray, images: np.ndarray) -> None:
             for column in range(columns):
                 n = 4 * column
                 from_upper = upper[n + 3] + (upper[n + 6] - upper[n + 7])
-                from_lower = (lower[n + 1] - lower[n + 3]) + (lower[n + 4] - lower[n + 5]) - (lower[n + 6] - lower[n + 7])
+                from_lower = (
+                    (lower[n + 1] - lower[n + 3]) + (lower[n + 4] - lower[n + 5]) - (lower[n + 6] - lower[n + 7])
+                )
                 line[column] = from_upper + from_lower
             for column in range(columns):
                 images[image, row, column] += line[column]
@@ -72,19 +74,42 @@ def _locate(position: Lanes, cell_count: int) -> tuple[Lanes, Lanes]:
 
 
 @_inlined
-def _interpolate(cells: np.ndarray, image: int, row_position: Lanes, column_position: Lanes) -> Lanes:
-    row, down = _locate(row_position, cells.shape[1])
-    column, across = _locate(column_position, cells.shape[2])
-    a, b, c, d = lanes.read_cells(cells, image, row, column)
-    return multiply_add(down, multiply_add(across, d, c), multiply_add(across, b, a))
+def _new_plan(cells: np.ndarray) -> np.ndarray:
+    """Room for one weighted sample per image and lane, on a cache-line boundary.
+
+    Planning all samples before reading any keeps the long chains of arithmetic out of the way of the loads.
+    """
+    room = np.empty((4 * len(cells) + 1) * WIDTH, np.float32)
+    skip = -np.int64(room.ctypes.data) % 64 // 4
+    return room[skip : skip + 4 * len(cells) * WIDTH].reshape((len(cells), 4, WIDTH))
 
 
 @_inlined
-def _spread(cells: np.ndarray, image: int, row_position: Lanes, column_position: Lanes, values: Lanes) -> None:
-    row, down = _locate(row_position, cells.shape[1])
-    column, across = _locate(column_position, cells.shape[2])
-    lower = values * down
-    lanes.add_to_cells(cells, image, row, column, (values, values * across, lower, lower * across))
+def _plan_sample(
+    plan: np.ndarray, shape: tuple[int, ...], image: int, row: Lanes, column: Lanes, weight: Lanes
+) -> None:
+    cell_row, down = _locate(row, shape[1])
+    cell_column, across = _locate(column, shape[2])
+    lanes.put(plan, image, 0, lanes.cell_offsets(cell_row, cell_column, shape[2]))
+    lanes.put(plan, image, 1, down)
+    lanes.put(plan, image, 2, across)
+    lanes.put(plan, image, 3, weight)
+
+
+@_inlined
+def _exchange(cells: np.ndarray, plan: np.ndarray, start: int, stop: int, values: Lanes, transpose: bool) -> Lanes:
+    """`values` plus the planned samples or, with `transpose`, `values` unchanged and spread over those samples."""
+    for image in range(start, stop):
+        down, across, weight = lanes.get(plan, image, 1), lanes.get(plan, image, 2), lanes.get(plan, image, 3)
+        if transpose:
+            upper = values * weight
+            lower = upper * down
+            lanes.add_to_cells(cells, image, plan, (upper, upper * across, lower, lower * across))
+        else:
+            a, b, c, d = lanes.read_cells(cells, image, plan)
+            sample = multiply_add(down, multiply_add(across, d, c), multiply_add(across, b, a))
+            values = multiply_add(sample, weight, values)
+    return values
 
 
 @_inlined
@@ -118,6 +143,7 @@ def trace_rays(
     Adds to the detector rows from `start` to `stop` or, with `transpose`, from them to the cells. `rays` has that
     axis first; ties between axes go to the one that comes first in the volume.
     """
+    plan, shape = _new_plan(cells), cells.shape
     for block in range(start, stop, BLOCK):
         for view in views:
             source = rays[view, 0, 0] - np.float32(first_slice)
@@ -129,6 +155,8 @@ def trace_rays(
                     steep, second, third = lanes.absolute(along), lanes.absolute(down), lanes.absolute(across)
                     driven = (steep > second if axis > 0 else steep >= second) * (projections.shape[2] > columns)
                     driven = driven * (steep > third if axis > 1 else steep >= third)
+                    if lanes.highest(driven) == 0:
+                        continue
                     inverse = 1 / where(driven, along, 1)
                     down, across = down * inverse, across * inverse
                     top = multiply_add(down, -source, rays[view, 1, 0] + np.float32(1))
@@ -143,23 +171,16 @@ def trace_rays(
                     if first > last:
                         continue
 
+                    values = lanes.load(projections, view, row, column)
                     x, y = _ray(rays, view, 0, 4, row, columns), _ray(rays, view, 1, 4, row, columns)
                     z = _ray(rays, view, 2, 4, row, columns)
                     step_mm = lanes.sqrt(x * x + y * y + z * z) * lanes.absolute(inverse) * driven
-                    measured = lanes.load(projections, view, row, column)
-                    if transpose:
-                        values = measured * step_mm
-                        for k in range(first, last + 1):
-                            ahead = (np.float32(k) - source) * along >= 0
-                            here = multiply_add(down, k, top), multiply_add(across, k, left)
-                            _spread(cells, k, here[0], here[1], where(ahead, values, 0))
-                    else:
-                        total = columns * 0
-                        for k in range(first, last + 1):
-                            ahead = (np.float32(k) - source) * along >= 0
-                            sample = _interpolate(cells, k, multiply_add(down, k, top), multiply_add(across, k, left))
-                            total = where(ahead, total + sample, total)
-                        lanes.store(projections, view, row, column, multiply_add(total, step_mm, measured))
+                    for k in range(first, last + 1):
+                        weight = where((np.float32(k) - source) * along >= 0, step_mm, 0)
+                        _plan_sample(plan, shape, k, multiply_add(down, k, top), multiply_add(across, k, left), weight)
+                    values = _exchange(cells, plan, first, last + 1, values, transpose)
+                    if not transpose:
+                        lanes.store(projections, view, row, column, values)
 
 
 @_inlined
@@ -183,19 +204,16 @@ def visit_voxels(
     cells: np.ndarray, matrices: np.ndarray, volume: np.ndarray, start: int, stop: int, transpose: bool
 ) -> None:
     """Adds a few views to volume[start:stop] by interpolation or, with `transpose`, that part to their cells."""
+    plan, shape = _new_plan(cells), cells.shape
     for block_i in range(start, stop, BLOCK):
         for block_j in range(0, volume.shape[1], BLOCK):
-            for k in range(0, volume.shape[2], WIDTH):
-                ks = lanes.counting_from(k)
-                for i in range(block_i, min(block_i + BLOCK, stop)):
-                    for j in range(block_j, min(block_j + BLOCK, volume.shape[1])):
-                        values = lanes.load(volume, i, j, k)
-                        if transpose:
-                            for view in range(len(matrices)):
-                                row, column, weight = _shadow(matrices, view, i, j, ks)
-                                _spread(cells, view, row, column, values * weight)
-                        else:
-                            for view in range(len(matrices)):
-                                row, column, weight = _shadow(matrices, view, i, j, ks)
-                                values = multiply_add(_interpolate(cells, view, row, column), weight, values)
+            for i in range(block_i, min(block_i + BLOCK, stop)):
+                for j in range(block_j, min(block_j + BLOCK, volume.shape[1])):
+                    for k in range(0, volume.shape[2], WIDTH):
+                        ks = lanes.counting_from(k)
+                        for view in range(len(matrices)):
+                            row, column, weight = _shadow(matrices, view, i, j, ks)
+                            _plan_sample(plan, shape, view, row, column, weight)
+                        values = _exchange(cells, plan, 0, len(matrices), lanes.load(volume, i, j, k), transpose)
+                        if not transpose:
                             lanes.store(volume, i, j, k, values)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from cbctkit.projection.tables import drivers
+from cbctkit.projection.tables import drivers, lined_up
 
 _TILE_ELEMENTS = 1024  # samples × channels in one program
 _MOST_CHANNELS = 16
@@ -84,7 +84,9 @@ def trace_rays(
 
     x, y, z = _ray(table + 4, v, u), _ray(table + 11, v, u), _ray(table + 18, v, u)
     step_mm = (tl.sqrt(x * x + y * y + z * z) * tl.abs(inverse))[:, None]
-    pixels = projections + (((view * rows + row) * columns + column) * CHANNELS)[:, None] + tl.arange(0, CHANNELS)[None, :]
+    pixels = (
+        projections + (((view * rows + row) * columns + column) * CHANNELS)[:, None] + tl.arange(0, CHANNELS)[None, :]
+    )
     measured = tl.load(pixels, mask=driven[:, None], other=0.0)
     total = tl.zeros((TILE, CHANNELS), tl.float32)
     image = volume + first.to(tl.int64) * plane_size
@@ -115,7 +117,9 @@ def visit_voxels(
     j = tile // tiles_k % tiles_j * (TILE // 32) + tl.arange(0, TILE) // 32
     k = tile % tiles_k * 32 + tl.arange(0, TILE) % 32
     inside = ((j < size_j) & (k < size_k))[:, None]
-    voxels = volume + (((i.to(tl.int64) * size_j + j) * size_k + k) * CHANNELS)[:, None] + tl.arange(0, CHANNELS)[None, :]
+    voxels = (
+        volume + (((i.to(tl.int64) * size_j + j) * size_k + k) * CHANNELS)[:, None] + tl.arange(0, CHANNELS)[None, :]
+    )
     values = tl.load(voxels, mask=inside, other=0.0)
     x, y, z = i.to(tl.float32), j.to(tl.float32), k.to(tl.float32)
     for _ in range(views):
@@ -156,10 +160,8 @@ def joseph(volumes: torch.Tensor, rays: np.ndarray, projections: torch.Tensor, *
 
 def voxel_driven(volumes: torch.Tensor, matrices: np.ndarray, projections: torch.Tensor, *, transpose: bool) -> None:
     size_i, size_j, size_k = volumes.shape[1:]
-    column_motion, row_motion, _ = np.abs(matrices[:, :, 2]).sum(axis=0)
-    if row_motion > column_motion:
-        matrices, projections = matrices[:, [1, 0, 2]], projections.transpose(2, 3)
-    table = torch.from_numpy(np.ascontiguousarray(matrices)).to(volumes.device)
+    matrices, projections = lined_up(matrices, projections)
+    table = torch.from_numpy(matrices).to(volumes.device)
     for group, channels, tile in _channel_groups(len(volumes)):
         volume = volumes[group].movedim(0, -1).contiguous()
         for first in range(0, len(table), _VIEWS_AT_ONCE):

@@ -45,7 +45,7 @@ def _splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 def _call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{WIDTH}f32")
-    return builder.call(function, arguments)
+    return builder.call(function, arguments, fastmath=("nnan", "nsz") if "reduce" in name else ())
 
 
 def _on_lanes(emit: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
@@ -146,20 +146,24 @@ def store(_: Any, array: Any, i: Any, j: Any, k: Any, values: Any) -> Any:
     return types.none(array, types.intp, types.intp, types.intp, _lanes), generate
 
 
+@intrinsic
+def cell_offsets(_: Any, rows: Any, columns: Any, width: Any) -> Any:
+    """Where whole-numbered cells start in their image: integers, carried in the bits of the lanes."""
+
+    def emit(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+        rows, columns, width = (builder.fptosi(vector, _INTEGERS) for vector in vectors)
+        cells = builder.add(builder.mul(rows, width), columns)
+        return builder.bitcast(builder.shl(cells, _INTEGERS([2] * WIDTH)), _FLOATS)
+
+    return _lanes(rows, columns, width), _on_lanes(emit)
+
+
 def _cell_pointers(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> list[ir.Value]:
-    cells, image, rows, columns = arguments[:4]
-    first, shape = _element(context, builder, signature.args[0], cells, image)
-    width = _splat(builder, builder.trunc(shape[2], ir.IntType(32)))
-    offsets = builder.add(builder.mul(builder.fptosi(rows, _INTEGERS), width), builder.fptosi(columns, _INTEGERS))
-    # Going through memory is faster than extracting sixteen lanes; atomic loads keep LLVM from undoing it.
-    slot = cgutils.alloca_once(builder, _INTEGERS)
-    builder.store(builder.shl(offsets, _INTEGERS([2] * WIDTH)), slot)
-    slot = builder.bitcast(slot, ir.IntType(32).as_pointer())
-    pointers = []
-    for lane in range(WIDTH):
-        offset = builder.load_atomic(builder.gep(slot, [ir.IntType(32)(lane)]), "monotonic", 4)
-        pointers.append(builder.bitcast(builder.gep(first, [builder.zext(offset, ir.IntType(64))]), _CELL.as_pointer()))
-    return pointers
+    first, _ = _element(context, builder, signature.args[0], *arguments[:2])
+    offsets, _ = _element(context, builder, signature.args[2], arguments[2], arguments[1])
+    offsets = builder.bitcast(offsets, ir.IntType(32).as_pointer())
+    steps = (builder.load(builder.gep(offsets, [ir.IntType(32)(lane)])) for lane in range(WIDTH))
+    return [builder.bitcast(builder.gep(first, [step]), _CELL.as_pointer()) for step in steps]
 
 
 def _transposed(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
@@ -175,8 +179,8 @@ def _transposed(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value
 
 
 @intrinsic
-def read_cells(_: Any, cells: Any, image: Any, rows: Any, columns: Any) -> Any:
-    """The four numbers cells[image, row, column] of each lane, as four lanes. Nothing checks the bounds."""
+def read_cells(_: Any, cells: Any, image: Any, plan: Any) -> Any:
+    """Four lanes: the numbers in the cells of `image` at the `cell_offsets` in plan[image, 0], unchecked."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
         read = [builder.load(pointer, align=4) for pointer in _cell_pointers(context, builder, signature, arguments)]
@@ -184,19 +188,43 @@ def read_cells(_: Any, cells: Any, image: Any, rows: Any, columns: Any) -> Any:
         vectors = [_shuffle(builder, halves[n], halves[n + 4], list(range(WIDTH))) for n in range(4)]
         return context.make_tuple(builder, signature.return_type, _transposed(builder, vectors))
 
-    return types.UniTuple(_lanes, 4)(cells, types.intp, _lanes, _lanes), generate
+    return types.UniTuple(_lanes, 4)(cells, types.intp, plan), generate
 
 
 @intrinsic
-def add_to_cells(_: Any, cells: Any, image: Any, rows: Any, columns: Any, values: Any) -> Any:
+def add_to_cells(_: Any, cells: Any, image: Any, plan: Any, values: Any) -> Any:
     """The transpose of `read_cells`. Lanes may share a cell."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
-        vectors = _transposed(builder, cgutils.unpack_tuple(builder, arguments[4]))
+        vectors = _transposed(builder, cgutils.unpack_tuple(builder, arguments[3]))
         pointers = _cell_pointers(context, builder, signature, arguments)
         for vector, pointers_of_vector in zip(vectors, (pointers[n::4] for n in range(4)), strict=True):
             for block, pointer in enumerate(pointers_of_vector):
                 value = _shuffle(builder, vector, vector, list(range(4 * block, 4 * block + 4)))
                 builder.store(builder.fadd(builder.load(pointer, align=4), value), pointer, align=4)
 
-    return types.none(cells, types.intp, _lanes, _lanes, values), generate
+    return types.none(cells, types.intp, plan, values), generate
+
+
+def _entry(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+    return builder.bitcast(_element(context, builder, signature.args[0], *arguments[:3])[0], _FLOATS.as_pointer())
+
+
+@intrinsic
+def get(_: Any, array: Any, i: Any, j: Any) -> Any:
+    """array[i, j] of a contiguous array whose last axis is 16 long."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+        return builder.load(_entry(context, builder, signature, arguments), align=4)
+
+    return _lanes(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def put(_: Any, array: Any, i: Any, j: Any, values: Any) -> Any:
+    """Sets what `get` reads."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
+        builder.store(arguments[3], _entry(context, builder, signature, arguments), align=4)
+
+    return types.none(array, types.intp, types.intp, _lanes), generate

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import torch
 
 from cbctkit.geometry import Grid, Trajectory
 
@@ -29,3 +30,11 @@ def drivers(rays: np.ndarray, detector_shape: tuple[int, ...]) -> list[tuple[tup
     beaten = (rivals > 1.001 * np.abs(directions)[:, :, None]).all(axis=3).any(axis=2)
     orders = [(0, 1, 2), (1, 0, 2), (2, 0, 1)]
     return [(order, np.flatnonzero(~out)) for order, out in zip(orders, beaten.T, strict=True) if not out.all()]
+
+
+def lined_up(matrices: np.ndarray, projections: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
+    """A voxel table and its projections, transposed if that makes lines of voxels run along detector rows."""
+    column_motion, row_motion, _ = np.abs(matrices[:, :, 2]).sum(axis=0)
+    if column_motion >= row_motion:
+        return matrices, projections
+    return np.ascontiguousarray(matrices[:, [1, 0, 2]]), projections.transpose(-1, -2)

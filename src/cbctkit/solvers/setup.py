@@ -1,0 +1,119 @@
+"""From a user's scan and grid to a `Problem`, and back.
+
+An iterative method must explain everything that the rays cross. A quick, coarse reconstruction finds the object;
+the grid is enlarged to hold it, and what still lies outside is subtracted from the projections.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from cbctkit.geometry import Gantry, Grid
+from cbctkit.images import Scan, Volume, resample
+from cbctkit.progress import shown_by
+from cbctkit.projection import Projector
+from cbctkit.solvers.fdk import upright
+from cbctkit.solvers.primal_dual import minimize_tv
+from cbctkit.solvers.problem import Problem
+
+_SURVEY_VOXELS = 36**3
+_SURVEY_VIEWS = 32
+_OBJECT_LEVEL = 0.12  # of the typical attenuation
+_FINEST_VOXEL = 0.6  # in pixels at the isocentre; finer grids are interpolated
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """`problem` is solved on `working_grid` (in mm), in units of `typical_per_mm`, to fill the user's `grid`."""
+
+    problem: Problem
+    grid: Grid
+    working_grid: Grid
+    typical_per_mm: float
+
+    @classmethod
+    def of(cls, scan: Scan, grid: Grid) -> "Setup":
+        """The working grid's last axis is nearest to the rotation axis, and pixels are binned to about its voxels."""
+        scan = upright(scan)
+        gantry = Gantry(scan.trajectory)
+        inner = grid.permuted(_axis_last(grid, gantry.axis))
+        finest_mm = _FINEST_VOXEL * gantry.pixel_mm.min()
+        if inner.spacing_mm.min() < finest_mm:
+            inner = inner.with_spacing(np.maximum(inner.spacing_mm, finest_mm))
+        scan = binned_to(scan, inner)
+        rough = survey(scan, inner)
+        typical = typical_attenuation(rough)
+        working, holds_object = _enlarged(inner, rough, _OBJECT_LEVEL * typical)
+        if not holds_object:
+            scan = _without_outside(scan, rough, working)
+        return cls(Problem.of(scan, working, typical), grid, working, typical)
+
+    def volume(self, x: torch.Tensor) -> Volume:
+        """A solution of `problem`, as attenuation per mm on the user's grid."""
+        return resample(Volume(x * self.typical_per_mm, self.working_grid, "1/mm"), self.grid, antialias=False)
+
+
+def binned_to(scan: Scan, grid: Grid) -> Scan:
+    """An upright scan with pixels binned to at most the size of the voxels, whose last axis is the rotation's."""
+    voxel_mm = np.array([grid.spacing_mm[2], grid.spacing_mm[:2].min()])
+    bins = np.clip(np.floor(voxel_mm / Gantry(scan.trajectory).pixel_mm + 0.05), 1, scan.trajectory.detector_shape)
+    return scan.binned(*bins.astype(int).tolist())
+
+
+def survey(scan: Scan, like: Grid) -> Volume:
+    """A coarse reconstruction of all that an upright scan's rays may cross, on a grid with the axes of `like`."""
+    scan = scan[:: max(len(scan) // _SURVEY_VIEWS, 1)]
+    gantry, peak = Gantry(scan.trajectory), max(float(scan.data.max()), 1e-12)
+    edges = scan.data[:, :, [0, -1]].mean(dim=1).amax(dim=0) / peak
+    reach_mm = min(gantry.field_radius_mm * (1.1 + 1.5 * float(edges.min().clamp(min=0))), 0.7 * gantry.depths_mm.min())
+    low, high = _index_bounds(like, np.stack([gantry.corner_points(-reach_mm), gantry.corner_points(reach_mm)]))
+    box = like.padded(-np.floor(low), np.ceil(high) + 1 - like.shape)
+    voxel_mm = max((math.prod(box.size_mm) / _SURVEY_VOXELS) ** (1 / 3), gantry.pixel_mm.max())
+    grid, guess = box.with_spacing(voxel_mm), peak / (2 * reach_mm)
+    with shown_by(None):
+        x = minimize_tv(Problem.of(binned_to(scan, grid), grid, guess), 12, strength=0.5)
+    return Volume(x * guess, grid, "1/mm")
+
+
+def typical_attenuation(volume: Volume) -> float:
+    """The value that half of the object's mass lies below."""
+    values = volume.data.flatten().sort().values
+    mass = values.cumsum(0)
+    return max(float(values[(mass < mass[-1] / 2).sum()]), 1e-12)
+
+
+def _axis_last(grid: Grid, axis: np.ndarray) -> list[int]:
+    nearest = int(np.abs(axis @ grid.voxel_to_world[:3, :3] / grid.spacing_mm).argmax())
+    return [other for other in range(3) if other != nearest] + [nearest]
+
+
+def _index_bounds(grid: Grid, points_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    indices = points_mm.reshape(-1, 3) @ grid.world_to_voxel[:3, :3].T + grid.world_to_voxel[:3, 3]
+    return indices.min(axis=0), indices.max(axis=0)
+
+
+def _enlarged(grid: Grid, rough: Volume, level: float) -> tuple[Grid, bool]:
+    """`grid`, grown towards the object as far as a budget of voxels allows, and whether it now holds all of it."""
+    points = rough.grid.points()[rough.data.cpu() > level].numpy()
+    if not len(points):
+        return grid, True
+    low, high = _index_bounds(grid, points)
+    margin = 0.5 * rough.grid.spacing_mm / grid.spacing_mm
+    needed = np.ceil(np.maximum([margin - low, high + margin + 1 - grid.shape], 0))
+    voxels = math.prod(grid.shape)
+    budget = max(min(3 * voxels, 2**25), 1.25 * voxels, 2**21)
+    for share in np.linspace(1, 0, 21):
+        enlarged = grid.padded(*np.floor(share * needed))
+        if math.prod(enlarged.shape) <= budget:
+            break
+    return enlarged, bool(share == 1)
+
+
+def _without_outside(scan: Scan, rough: Volume, grid: Grid) -> Scan:
+    """The scan less the projections of what `rough` holds outside `grid`."""
+    finer = resample(rough, rough.grid.resized(np.multiply(rough.grid.shape, 3)))
+    inside = resample(Volume(rough.data.new_ones(1, 1, 1), grid.resized(1)), finer.grid, antialias=False)
+    outside = Projector(finer.grid, scan.trajectory)(finer.data * (1 - inside.data))
+    return scan.with_data(outside.neg_().add_(scan.data))
