@@ -1,0 +1,6 @@
+"""What both bundles need to train, evaluate and infer. Only `training`, `hosts` and `guard` import MONAI."""
+
+from cbctkit.workflows.devices import select_device
+from cbctkit.workflows.weights import load_weights
+
+__all__ = ["load_weights", "select_device"]

@@ -1,0 +1,63 @@
+"""Makes `python -m monai.bundle run` refuse what it would silently ignore, and report bad input in one line."""
+
+import difflib
+import inspect
+import sys
+from collections.abc import Mapping
+from types import TracebackType
+
+import torch
+from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigParser, ConfigWorkflow
+
+import cbctkit
+from cbctkit.errors import InputError, require_choice
+
+_TRACKING_IDS = {*DEFAULT_MLFLOW_SETTINGS["configs"], "save_execute_config"}  # type: ignore[misc]
+
+
+def check_command(job: str, seed: int | None = None) -> None:
+    """The `initialize` step of a config whose run id is `job`. `seed` fixes a new network's weights.
+
+    MONAI tells a config neither its run id nor which options were overridden, so they are read from the callers.
+    """
+    sys.excepthook = _report_in_one_line
+    callers = {caller.function: caller.frame.f_locals for caller in reversed(inspect.stack(0))}
+    workflow = callers.get("_run_expr", {}).get("self")
+    if isinstance(workflow, ConfigWorkflow):
+        require_choice("run id", workflow.run_id, (job, "run"))
+        _check_library(workflow.parser.get("_meta_#version", cbctkit.__version__))
+        if "create_workflow" in callers:
+            declared = ConfigParser.load_config_files(callers["create_workflow"]["config_file"])
+            _check_options(workflow.parser.get(), declared)
+    if seed is not None:
+        torch.manual_seed(seed)
+
+
+def _check_library(bundle_version: str) -> None:
+    if bundle_version != cbctkit.__version__:
+        raise InputError(
+            f"This bundle is version {bundle_version}, but cbctkit {cbctkit.__version__} was imported from "
+            f"{cbctkit.__path__[0]}. Use bundles of one version in a process."
+        )
+
+
+def _check_options(given: Mapping[str, object], declared: Mapping[str, object]) -> None:
+    for name in given:
+        if name not in declared and name not in _TRACKING_IDS and name != "_meta_":
+            closest = difflib.get_close_matches(name, declared, n=1)
+            hint = f"Did you mean --{closest[0]}?" if closest else "The options are the config's top-level keys."
+            raise InputError(f"Unknown option --{name}. {hint}")
+    for name, value in declared.items():
+        if isinstance(value, bool) and not isinstance(given[name], bool):
+            raise InputError(f"--{name} takes True or False, but got {given[name]!r}.")
+
+
+def _report_in_one_line(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    """MONAI wraps an error once for each config item that it passes through."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, InputError | OSError):
+        cause = cause.__cause__
+    if cause is None:
+        sys.__excepthook__(kind, error, traceback)
+    else:
+        print(f"Error: {cause}", file=sys.stderr)

@@ -1,0 +1,53 @@
+"""Weights on disk: a bare state dict, loaded strictly and without running any of the file's code."""
+
+import hashlib
+import pickle
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from cbctkit.errors import InputError
+
+Network = TypeVar("Network", bound=torch.nn.Module)
+
+
+def read_tensors(path: str | PathLike[str]) -> dict[str, Any]:
+    """The dict that `torch.save` wrote to `path`."""
+    if not Path(path).is_file():
+        raise InputError(f"There are no weights at {path}. Give the path of a .pt file that training wrote.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, ValueError, OSError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged or holds more than tensors. Give a .pt file that training wrote.")
+    return content
+
+
+def write_tensors(content: dict[str, Any], path: Path) -> None:
+    """Replace `path` in one step, so that a kill leaves the old file or the new one."""
+    partial = path.with_suffix(".partial")
+    torch.save(content, partial)
+    partial.replace(path)
+
+
+def load_weights(network: Network, weights: str | PathLike[str]) -> Network:
+    """`network` in evaluation mode, with every tensor taken from the file `weights`."""
+    found, expected = read_tensors(str(weights)), network.state_dict()
+    wrong = [name for name in expected if getattr(found.get(name), "shape", None) != expected[name].shape]
+    wrong += [name for name in found if name not in expected]
+    if wrong:
+        raise InputError(
+            f"The weights in {weights} do not fit {type(network).__name__}: {len(wrong)} tensors are missing, extra or "
+            f"of another shape, such as {wrong[0]!r}. Use best.pt or last.pt, with the variant that trained it."
+        )
+    if not all(tensor.isfinite().all() for tensor in found.values()):
+        raise InputError(f"The weights in {weights} hold NaN or infinity. Their training diverged.")
+    network.load_state_dict(found)
+    return network.eval()
+
+
+def weights_hash(weights: str | PathLike[str]) -> str:
+    return hashlib.sha256(Path(weights).read_bytes()).hexdigest()
