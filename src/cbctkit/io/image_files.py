@@ -5,32 +5,37 @@ from pathlib import Path
 import numpy as np
 
 from cbctkit.errors import InputError
-from cbctkit.io.itk_images import read_itk_image, write_itk_image
+from cbctkit.io.metaimage import read_metaimage, write_metaimage
+from cbctkit.io.nifti import read_nifti, write_nifti
+from cbctkit.io.nrrd import read_nrrd, write_nrrd
 from cbctkit.io.output import output_file
 from cbctkit.io.stored import StoredImage
 
-_NIFTI = (".nii", ".nii.gz")
-_WRITABLE = (*_NIFTI, ".mha", ".nrrd")
-IMAGE_SUFFIXES = (*_WRITABLE, ".mhd", ".nhdr")
+_READERS = {
+    ".nii": read_nifti,
+    ".nii.gz": read_nifti,
+    ".mha": read_metaimage,
+    ".mhd": read_metaimage,
+    ".nrrd": read_nrrd,
+    ".nhdr": read_nrrd,
+}
+_WRITERS = {".nii": write_nifti, ".nii.gz": write_nifti, ".mha": write_metaimage, ".nrrd": write_nrrd}
+IMAGE_SUFFIXES = tuple(_READERS)
 
 
-def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return path.name.lower().endswith(suffixes)
+def suffix_of(path: Path) -> str:
+    """In lower case; `.nii.gz` and `.ora.xml` count as one."""
+    name = path.name.lower()
+    return next((double for double in (".nii.gz", ".ora.xml") if name.endswith(double)), path.suffix.lower())
 
 
 def read_image(path: Path) -> StoredImage:
-    if not has_suffix(path, _NIFTI):
-        return read_itk_image(path)
-    from cbctkit.io.nifti import read_nifti
-
-    return read_nifti(path)
+    return _READERS[suffix_of(path)](path)
 
 
 def write_image(array: np.ndarray, affine: np.ndarray, path: Path, *, unit: str | None = None) -> None:
     """Write `array` (k, j, i) atomically; `affine` maps (i, j, k) to RAS mm."""
-    from cbctkit.io.nifti import write_nifti
-
-    if not path.name.endswith(_WRITABLE):
-        raise InputError(f"Cannot write {path.name}. Give it one of the suffixes {', '.join(_WRITABLE)}.")
+    if suffix_of(path) not in _WRITERS:
+        raise InputError(f"Cannot write {path.name}. Give it one of the suffixes {', '.join(_WRITERS)}.")
     with output_file(path) as staged:
-        (write_nifti if has_suffix(path, _NIFTI) else write_itk_image)(array, affine, staged, unit=unit)
+        _WRITERS[suffix_of(path)](array, affine, staged, unit=unit)

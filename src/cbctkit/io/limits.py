@@ -24,7 +24,7 @@ def require_bytes(count: float, what: str) -> None:
         )
 
 
-def require_shape(shape: Iterable[int], path: Path) -> None:
+def require_shape(shape: Iterable[float], path: Path | str) -> None:
     """Refuse an array that is empty, or past the limit as float32."""
     counts = [int(count) for count in shape]
     if min(counts, default=0) < 1:

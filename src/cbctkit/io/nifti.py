@@ -1,51 +1,53 @@
 """NIfTI images."""
 
+import gzip
+import math
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import nibabel
 import numpy as np
 import torch
 
 from cbctkit.checks import Check
 from cbctkit.errors import InputError
-from cbctkit.io.limits import MAX_DEFLATE_RATIO, reading, require_shape
-from cbctkit.io.stored import StoredImage, is_sheared
+from cbctkit.io.limits import MAX_DEFLATE_RATIO, reading
+from cbctkit.io.stored import UNIT_KEY, StoredImage, is_sheared, volume_shape
 
-_MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
-_UNIT_PREFIX = "cbctkit unit="
+_MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _BLOCK_BYTES = 2**20
 
 
 def read_nifti(path: Path) -> StoredImage:
+    import nibabel
+
     with reading(path, "NIfTI"):
         image: Any = nibabel.load(path, mmap=False)
-        header, shape = image.header, (*image.shape, 1, 1)
-        require_shape(shape, path)
-        if max(shape[3:]) > 1 or header.get_data_dtype().kind not in "iuf":
-            raise InputError(
-                f"{path} must hold one 3D image of real numbers, but has shape {image.shape} and type "
-                f"{header.get_data_dtype()}. Save the wanted frame or channel on its own."
-            )
-        capacity = path.stat().st_size * (MAX_DEFLATE_RATIO if path.suffix.lower() == ".gz" else 1)
-        if np.prod(shape) * header.get_data_dtype().itemsize > capacity:
+        header, dtype = image.header, image.get_data_dtype()
+        shape = volume_shape(image.shape, path, channels=len(dtype) or 1 + (dtype.kind == "c"))
+        compressed = path.suffix.lower() == ".gz"
+        if math.prod(shape) * dtype.itemsize > path.stat().st_size * (MAX_DEFLATE_RATIO if compressed else 1):
             raise InputError(f"{path} is too short for its shape {image.shape}. Check that the file is complete.")
-        array = np.asanyarray(image.dataobj).reshape(shape[:3], order="F").T
+        if compressed:
+            with gzip.open(path) as stream:
+                array = np.asanyarray(image.from_stream(stream).dataobj)
+                stream.read(2**16)  # the checksum is verified at the end
+        else:
+            array = np.asanyarray(image.dataobj)
         affine = image.affine.copy()
-        affine[:3] *= _MM_PER_UNIT.get(header.get_xyzt_units()[0], 1.0)
-        description = header["descrip"].item().decode("latin-1")
-        unit = description.removeprefix(_UNIT_PREFIX) if description.startswith(_UNIT_PREFIX) else None
-        return StoredImage(array, affine, unit, _orientation_checks(header, path))
+        affine[:3] *= _MM_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0)
+        key, _, unit = header["descrip"].item().decode("latin-1").partition("=")
+        array = array.reshape(shape, order="F").T
+        return StoredImage(array, affine, unit if key == UNIT_KEY else None, _orientation_checks(header))
 
 
-def _orientation_checks(header: Any, path: Path) -> list[Check]:
+def _orientation_checks(header: Any) -> list[Check]:
     if not header["sform_code"] and not header["qform_code"]:
-        message = f"{path.name} has neither sform nor qform, so its position is unknown and it may be mirrored."
+        message = "The NIfTI file has neither sform nor qform, so its position is unknown and it may be mirrored."
     elif header["sform_code"] and header["qform_code"] and not _forms_agree(header.get_sform(), header.get_qform()):
-        message = f"The sform and qform of {path.name} disagree. The sform was used; other tools may use the qform."
+        message = "The NIfTI file's sform and qform disagree. The sform was used; other tools may use the qform."
     else:
         return []
     return [Check("orientation", False, message)]
@@ -57,6 +59,8 @@ def _forms_agree(sform: np.ndarray, qform: np.ndarray) -> bool:
 
 def write_nifti(array: np.ndarray, affine: np.ndarray, path: Path, *, unit: str | None = None) -> None:
     """Write `array` (k, j, i), or a vector image (3, k, j, i)."""
+    import nibabel
+
     is_vector = array.ndim == 4
     header = nibabel.Nifti1Header()
     header.set_data_dtype(array.dtype)
@@ -65,7 +69,7 @@ def write_nifti(array: np.ndarray, affine: np.ndarray, path: Path, *, unit: str 
     header.set_xyzt_units("mm")
     header.set_sform(affine, code="scanner")
     header.set_qform(affine, code="unknown" if is_sheared(affine) else "scanner")
-    header["descrip"] = f"{_UNIT_PREFIX}{unit}" if unit else ""
+    header["descrip"] = f"{UNIT_KEY}={unit}" if unit else ""
     header["vox_offset"] = 352
     head, body = header.binaryblock + bytes(4), np.ascontiguousarray(array).data.cast("B")
     with path.open("wb") as file:

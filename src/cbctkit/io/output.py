@@ -59,6 +59,11 @@ def output_folder(
         shutil.rmtree(staged, ignore_errors=True)
 
 
+def csv_text(value: object) -> object:
+    """A CSV cell that a spreadsheet shows as it is: text that would start a formula gets a leading apostrophe."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
 def _require_free(folder: Path, names: Collection[str], overwrite: bool, inputs: Collection[str | Path]) -> None:
     taken = sorted(name for name in names if (folder / name).exists())
     for name in taken:

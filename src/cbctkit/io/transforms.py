@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from cbctkit.geometry import LPS_TO_RAS, Alignment, Grid
+from cbctkit.io.nifti import write_nifti
 from cbctkit.io.output import output_file
 
 
@@ -14,8 +15,6 @@ def write_alignment(alignment: Alignment, folder: str | Path, grid: Grid) -> Non
 
     Each file stands on its own: the field includes the matrix.
     """
-    from cbctkit.io.nifti import write_nifti
-
     lps = LPS_TO_RAS @ alignment.matrix @ LPS_TO_RAS
     numbers = " ".join(f"{value:.17g}" for value in [*lps[:3, :3].ravel(), *lps[:3, 3]])
     with output_file(Path(folder) / "rigid.tfm") as staged:

@@ -12,8 +12,9 @@ from cbctkit.checks import Check
 from cbctkit.errors import InputError
 from cbctkit.geometry import Grid
 from cbctkit.images import Unit, Volume
-from cbctkit.io.image_files import IMAGE_SUFFIXES, has_suffix, read_image, write_image
+from cbctkit.io.image_files import IMAGE_SUFFIXES, read_image, suffix_of, write_image
 from cbctkit.io.limits import existing
+from cbctkit.io.stored import reversed_axes
 from cbctkit.io.units import with_unit
 
 if TYPE_CHECKING:
@@ -37,21 +38,23 @@ def open_volume(path: str | Path, *, unit: Unit | None = None, series: str | int
     `series` picks one DICOM series or acquisition, as the error message lists them.
     """
     path, dicom = existing(path), None
-    if path.is_file() and has_suffix(path, IMAGE_SUFFIXES):
+    if path.is_file() and suffix_of(path) in IMAGE_SUFFIXES:
         if series is not None:
             raise InputError(f"{path} is not DICOM, so it has no series to pick. Leave the series option out.")
         stored = read_image(path)
     else:
         from cbctkit.io.dicom.series import read_series
 
-        stored, dicom = read_series(path, series, needs_hu=unit == "HU")
-    data = torch.from_numpy(np.require(stored.array, np.float32, "W")).permute(2, 1, 0).contiguous()
+        stored, dicom = read_series(path, series)
+    data = reversed_axes(torch.from_numpy(np.require(stored.array, np.float32, "CW")))
     declared = cast(Unit, stored.unit if stored.unit in get_args(Unit) else "arbitrary")
     try:
         volume = Volume(data, Grid(data.shape, cast(np.ndarray, stored.voxel_to_world)), declared)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    volume, checks = with_unit(volume, unit, path)
+    if stored.unit == "arbitrary" and unit in ("HU", "1/mm"):
+        raise InputError(f"{path} must be a CT, but its header says that its values are not HU. Give a CT series.")
+    volume, checks = with_unit(volume, "arbitrary" if stored.unit == "arbitrary" else unit, path)
     return VolumeFile(volume, stored.checks + checks, dicom)
 
 
@@ -64,7 +67,7 @@ def read_volume(path: str | Path, *, unit: Unit | None = None, series: str | int
 
 def write_volume(volume: Volume, path: str | Path) -> None:
     """Write float32 NIfTI, MHA or NRRD atomically. The header records the unit."""
-    array = volume.data.detach().permute(2, 1, 0).contiguous().cpu().numpy()
+    array = reversed_axes(volume.data.detach()).cpu().numpy()
     write_image(array, volume.grid.voxel_to_world, Path(path), unit=None if volume.unit == "arbitrary" else volume.unit)
 
 

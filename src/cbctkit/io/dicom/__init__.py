@@ -1,0 +1,1 @@
+"""DICOM in and out. DICOM's patient frame is LPS."""
