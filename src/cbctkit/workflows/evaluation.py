@@ -12,8 +12,9 @@ import torch
 
 from cbctkit.errors import InputError
 from cbctkit.io import output_folder
-from cbctkit.progress import track
+from cbctkit.progress import shown_by, track
 from cbctkit.workflows.devices import gathered, rank, shard
+from cbctkit.workflows.display import bars
 from cbctkit.workflows.runs import Row, run_folder, write_csv
 
 
@@ -37,7 +38,7 @@ class Evaluation:
             raise InputError("There are no cases to evaluate. Check --dataset_dir.")
         products = () if self.overwrite else ("cases.csv", "summary.csv", "summary.md")
         folder = run_folder(self.output_dir, "evaluation", products, "pass --overwrite True")
-        with torch.no_grad():
+        with torch.no_grad(), shown_by(bars):
             own = [(index, list(self.score(self.cases[index]))) for index in track(shard(self.cases), "Evaluating")]
         rows = [row for _, rows in sorted(gathered(own), key=lambda pair: pair[0]) for row in rows]
         if rank() == 0:

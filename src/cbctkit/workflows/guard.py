@@ -50,6 +50,8 @@ def _check_options(given: Mapping[str, object], declared: Mapping[str, object]) 
     for name, value in declared.items():
         if isinstance(value, bool) and not isinstance(given[name], bool):
             raise InputError(f"--{name} takes True or False, but got {given[name]!r}.")
+        if isinstance(value, int | float) and isinstance(given[name], str) and given[name][:1] not in ("$", "@"):
+            raise InputError(f"--{name} takes a number, but got {given[name]!r}.")
 
 
 def _report_in_one_line(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

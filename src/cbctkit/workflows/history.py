@@ -1,13 +1,11 @@
 """What a training run tells: a progress bar, a line and a row of history.csv per epoch, and TensorBoard curves."""
 
-import sys
 from pathlib import Path
 
 from monai.utils import optional_import
 
+from cbctkit.workflows.display import draw_bar, say
 from cbctkit.workflows.runs import write_csv
-
-_BAR_WIDTH = 30
 
 
 class History:
@@ -20,16 +18,13 @@ class History:
 
     def step(self, step: int, progress: float, scalars: dict[str, float]) -> None:
         self._plot(step, scalars)
-        if sys.stderr.isatty():
-            bar = "━" * round(_BAR_WIDTH * progress)
-            print(f"\r{bar:·<{_BAR_WIDTH}} {progress:4.0%} loss {scalars['loss']:.4g}\x1b[K", end="", file=sys.stderr)
+        draw_bar(progress, f"loss {scalars['loss']:.4g}")
 
     def epoch(self, row: dict[str, float]) -> None:
         self.rows.append(row)
         self._plot(int(row["step"]), {key: value for key, value in row.items() if key.startswith("val_")})
         write_csv(self.rows, self.folder / "history.csv")
-        line = "  ".join(f"{key} {value:.5g}" for key, value in row.items())
-        print(f"\r\x1b[K{line}" if sys.stderr.isatty() else line, file=sys.stderr, flush=True)
+        say("  ".join(f"{key} {value:.5g}" for key, value in row.items()))
 
     def close(self) -> None:
         if self._tensorboard:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from cbctkit.errors import InputError
+from cbctkit.io import csv_text
 from cbctkit.workflows.devices import gathered
 
 Row = Mapping[str, str | float]
@@ -28,8 +29,6 @@ def write_csv(rows: Sequence[Row], path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
         writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-
-
-def _inert(value: str | float) -> str | float:
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+        writer.writerows(
+            {key: csv_text(value) if isinstance(value, str) else value for key, value in row.items()} for row in rows
+        )

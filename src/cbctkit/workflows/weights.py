@@ -49,5 +49,16 @@ def load_weights(network: Network, weights: str | PathLike[str]) -> Network:
     return network.eval()
 
 
+def strictly_loaded(network: Network) -> Network:
+    """`network`, made to refuse weights that do not fit even when a host loads them loosely."""
+    network.register_load_state_dict_post_hook(_refuse_loose_fit)
+    return network
+
+
+def _refuse_loose_fit(network: torch.nn.Module, keys: Any) -> None:
+    if wrong := keys.missing_keys + keys.unexpected_keys:
+        raise InputError(f"The weights do not fit {type(network).__name__}: {wrong[0]!r} is missing or extra.")
+
+
 def weights_hash(weights: str | PathLike[str]) -> str:
     return hashlib.sha256(Path(weights).read_bytes()).hexdigest()

@@ -1,0 +1,1 @@
+"""Synthetic CT from files, and inside MONAI's hosts. Only `transforms` imports MONAI."""

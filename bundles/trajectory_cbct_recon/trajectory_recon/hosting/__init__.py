@@ -1,0 +1,1 @@
+"""Reconstruction from files, and inside MONAI's hosts. Only `transforms` imports MONAI."""
