@@ -1,0 +1,75 @@
+"""From the working grid back to the CBCT's own lattice."""
+
+import math
+
+import numpy as np
+import torch
+
+from cbctkit.geometry import Alignment, Grid
+from cbctkit.images import AIR_HU, Volume, resample, smooth
+from sct_fusion.filters import enlarged
+from sct_fusion.intensity import Correction
+from sct_fusion.preparation import WorkingPair, binning, box_round
+
+MAX_VOXELS = 400_000_000  # 1.6 GB
+
+
+def feather(pair: WorkingPair, width_mm: float = 3.0) -> torch.Tensor:
+    """The say (0 to 1) of the CBCT's field against the planning CT round it: it rises over `width_mm` inside."""
+    field = pair.cbct.field.float()
+    ramp = (2.1 * smooth(field, width_mm / 2 / pair.cbct.grid.spacing_mm) - 1).clamp(0, 1)
+    return field * torch.where(pair.has_ct, ramp, 1.0)
+
+
+def output_grid(cbct: Grid, planning_ct: Grid, alignment: Alignment) -> tuple[Grid, bool]:
+    """The CBCT's lattice, enlarged to hold the registered planning CT, and whether all of it fits in `MAX_VOXELS`."""
+    outline = planning_ct.resized(np.minimum(planning_ct.shape, 9)).points().flatten(0, 2).double()
+    center = torch.from_numpy(planning_ct.center_mm)
+    stretch = np.linalg.norm(np.ptp(planning_ct.corners_mm, axis=0)) / float((outline.amax(0) - outline.amin(0)).norm())
+    reached = alignment.inverse_points(center + stretch * (outline - center)).numpy()
+    for share in np.linspace(1, 0, 21):
+        grid = box_round(cbct, np.concatenate([cbct.corners_mm, cbct.center_mm + share * (reached - cbct.center_mm)]))
+        if math.prod(grid.shape) <= MAX_VOXELS:
+            break
+    return grid, bool(share == 1)
+
+
+def compose(background: Volume, cbct: Volume, pair: WorkingPair, hu: torch.Tensor, share: torch.Tensor) -> Volume:
+    """Write `hu`, from the working grid, into `background`: the registered planning CT on the CBCT's lattice.
+
+    Detail finer than the working grid comes from each image in proportion to its `share`.
+    """
+    working = pair.cbct.grid
+    factors = binning(working, cbct.grid)
+    window = box_round(cbct.grid, working.resized(np.multiply(working.shape, 4 * factors.max())).corners_mm)
+    coarse = window.resized(window.shape // factors)
+
+    def fine(data: torch.Tensor) -> torch.Tensor:
+        return enlarged(resample(Volume(data, working), coarse, antialias=False).data, window.shape)
+
+    result = fine(hu)
+    if factors.max() > 1:
+        fields = (Volume(fine(field.data), window) for field in (pair.correction.water, pair.correction.gain))
+        rough = _part(cbct, window) * pair.cbct.scale + pair.cbct.offset
+        detail = Correction(*fields, bone_gain=pair.correction.bone_gain)(rough).sub_(fine(pair.corrected))
+        result.addcmul_(detail, fine(share))
+        result.addcmul_(_part(background, window).sub_(fine(pair.ct)), fine((1 - share) * pair.has_ct))
+    target, source = _overlap(background.grid, window)
+    measured = fine(pair.cbct.field.float())[source] > 1e-3
+    background.data[target] = torch.where(measured, result[source].clamp_(min=AIR_HU), background.data[target])
+    return background
+
+
+def _part(volume: Volume, window: Grid) -> torch.Tensor:
+    """A copy of `volume` in another box of its lattice, with its least value beyond its own."""
+    part = volume.data.new_full(window.shape, float(volume.data.min()))
+    source, target = _overlap(volume.grid, window)
+    part[target] = volume.data[source]
+    return part
+
+
+def _overlap(first: Grid, second: Grid) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The voxels that two boxes of one lattice share, as slices of each."""
+    shift = np.round((first.world_to_voxel @ second.voxel_to_world)[:3, 3]).astype(int)
+    start, end = np.maximum(shift, 0), np.minimum(shift + second.shape, first.shape)
+    return tuple(map(slice, start, end)), tuple(map(slice, start - shift, end - shift))

@@ -1,0 +1,104 @@
+"""Where a CBCT holds measurements.
+
+Scanners pad the rest of the volume with one value, and many clip air to the same value. So a padded voxel may be
+unmeasured tissue or measured air, and only the shape of the field tells which.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+from scipy import ndimage, spatial
+
+from cbctkit.errors import InputError
+from cbctkit.geometry import Grid
+from cbctkit.images import Volume
+
+_END_MM = 12.0  # the field's ends may be conical or tilted
+_MIN_ARC_DEG = 50.0
+_ARC_TOLERANCE = 0.8  # voxels
+
+
+def find_field_of_view(cbct: Volume) -> Volume:
+    """1 where `cbct` was measured and 0 elsewhere, on every n-th voxel of its lattice (about 2 mm)."""
+    steps = np.maximum(np.floor(2.01 / cbct.grid.spacing_mm), 1).astype(int)
+    values = cbct.data[:: steps[0], :: steps[1], :: steps[2]].cpu().numpy()
+    grid = Grid(values.shape, cbct.grid.voxel_to_world @ np.diag([*steps, 1]))
+    support = _support(values)
+    if min(np.count_nonzero(support.any(axis=axes)) for axes in ((0, 1), (0, 2), (1, 2))) < 4:
+        raise InputError("The CBCT is blank, or under 4 voxels thick. Check that this is the reconstructed volume.")
+    field = support if support.all() else _cylinder(support, grid.spacing_mm)
+    if field is None:
+        field = _box(support)
+    return Volume(torch.from_numpy(np.ascontiguousarray(field)).to(cbct.data.device), grid)
+
+
+def _support(values: np.ndarray) -> np.ndarray:
+    """Voxels that are neither padding nor part of a blank slice."""
+    support = np.ones(values.shape, bool)
+    for axes in ((0, 1), (0, 2), (1, 2)):
+        support &= np.ptp(values, axis=axes, keepdims=True) > 0
+    if not support.any():
+        return support
+    box = values[ndimage.find_objects(support.view(np.uint8))[0]]
+    edges = [np.moveaxis(box, axis, 0)[:, [0, -1]][:, :, [0, -1]].ravel() for axis in range(3)]
+    levels, counts = np.unique(np.concatenate(edges), return_counts=True)
+    if counts.max() > 0.3 * counts.sum():
+        padded = values == levels[counts.argmax()]
+        support &= ~ndimage.binary_opening(padded, np.ones((2, 2, 2)), border_value=1)
+    return support
+
+
+def _cylinder(support: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray | None:
+    """The field as a stack of discs, if `support` has a round wall about one of its axes."""
+    walls = [_round_wall(support.sum(axis=axis) > 1, np.delete(spacing_mm, axis)) for axis in range(3)]
+    axis = int(np.argmax([arc_deg for arc_deg, _ in walls]))
+    arc_deg, distance_mm = walls[axis]
+    if arc_deg < _MIN_ARC_DEG:
+        return None
+    slices = np.moveaxis(support, axis, 0)
+    discs = distance_mm <= (slices * distance_mm).max(axis=(1, 2), keepdims=True)
+    inner = ndimage.binary_erosion(slices.any(axis=(1, 2)), iterations=int(np.ceil(_END_MM / spacing_mm[axis])))
+    inner |= slices.sum(axis=(1, 2)) > 0.9 * slices[inner].sum(axis=(1, 2)).mean() if inner.any() else False
+    field = [disc if whole else disc & _spanned(piece) for piece, disc, whole in zip(slices, discs, inner, strict=True)]
+    return np.stack(field, axis=axis)
+
+
+def _round_wall(shadow: np.ndarray, spacing_mm: np.ndarray) -> tuple[float, np.ndarray]:
+    """The circle round a 2D mask that it follows furthest: for how many degrees, and distances to its centre."""
+    pixels_mm = np.moveaxis(np.indices(shadow.shape), 0, -1) * spacing_mm
+    outline = pixels_mm[shadow & ~ndimage.binary_erosion(shadow)]
+    if len(outline) < 12:
+        return 0.0, pixels_mm[..., 0]
+    corners = outline[spatial.ConvexHull(outline, qhull_options="QJ").vertices]
+    triples = np.array(list(itertools.combinations(corners[:: max(len(corners) // 16, 1)], 3)))
+    sides, squares = triples[:, 1:] - triples[:, :1], (triples**2).sum(axis=2)
+    centers = (np.linalg.pinv(2 * sides) @ (squares[:, 1:] - squares[:, :1])[..., None])[..., 0]
+    distances = spatial.distance.cdist(centers, outline)
+    radii = distances.max(axis=1)
+    touching = (distances > radii[:, None] - 1.5 * _ARC_TOLERANCE * spacing_mm.max()).sum(axis=1)
+    touching[radii > 0.75 * (shadow.shape * spacing_mm).max()] = 0  # a straight cut
+    best = touching.argmax()
+    arc_deg = np.degrees(touching[best] * spacing_mm.mean() / radii[best])
+    return float(arc_deg), np.linalg.norm(pixels_mm - centers[best], axis=-1)
+
+
+def _spanned(mask: np.ndarray) -> np.ndarray:
+    """Pixels that lie between two of `mask` in their row or their column."""
+    between = [
+        np.maximum.accumulate(mask, axis) & np.flip(np.maximum.accumulate(np.flip(mask, axis), axis), axis)
+        for axis in (0, 1)
+    ]
+    return between[0] | between[1]
+
+
+def _box(support: np.ndarray) -> np.ndarray:
+    """The whole volume, less blank slices beside a flat cut through the patient."""
+    field = np.ones_like(support)
+    for axis in range(3):
+        areas = np.moveaxis(support, axis, 0).sum(axis=(1, 2))
+        gaps, count = ndimage.label(areas == 0)
+        for gap in range(1, count + 1):
+            if areas[ndimage.binary_dilation(gaps == gap)].max() > 0.4 * areas.max():
+                np.moveaxis(field, axis, 0)[gaps == gap] = False
+    return field

@@ -1,0 +1,106 @@
+"""Smooth deformation by Gauss-Newton steps on a lattice of control points."""
+
+import numpy as np
+import torch
+
+from cbctkit.geometry import Alignment, Grid, transform_points
+from cbctkit.images import smooth
+from sct_fusion.filters import enlarged, grown, reduced
+from sct_fusion.registration.level import Level, Linearization, coarsened
+
+# For each level: spacing of the control points (mm), Gauss-Newton steps, and weight of the squared strain.
+_SCHEDULE = ((28.0, 6, 1.0), (16.0, 8, 1.0), (10.0, 8, 0.6), (8.0, 3, 0.6))
+_BENDING = 0.3
+_SOLVER_STEPS = 20
+_OVERSHOOT = 1.5
+_MIN_JACOBIAN = 0.2
+
+
+def deform(levels: list[Level], matrix: np.ndarray) -> Alignment:
+    """`matrix` with a deformation that does not fold. `levels` may lack the finest ones."""
+    device = levels[0].field.device
+    displacement = torch.zeros(3, 1, 1, 1, device=device)  # mm along the grid's axes
+    for level, (spacing_mm, steps, stiffness) in zip(levels, _SCHEDULE, strict=False):
+        controls = coarsened(level.grid, spacing_mm)
+        axes = controls.voxel_to_world[:3, :3] / controls.spacing_mm
+        to_ct = displacement.new_tensor(matrix[:3, :3] @ axes)
+        unbent = transform_points(matrix, level.grid.points(device))
+        displacement = enlarged(displacement, controls.shape)
+        for _ in range(steps):
+            offsets = enlarged(torch.tensordot(to_ct, displacement, 1), level.grid.shape)
+            step = _step(level.linearize(unbent + offsets.movedim(0, -1)), displacement, controls, stiffness)
+            displacement = displacement + step
+        displacement = _unfolded(displacement, controls)
+    return Alignment(matrix, torch.tensordot(displacement.new_tensor(axes), displacement, 1), controls)
+
+
+def jacobian(displacement: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Volume ratio (i, j, k) of x + displacement(x), for a displacement (3, i, j, k) in RAS mm."""
+    in_voxels = torch.tensordot(displacement.new_tensor(grid.world_to_voxel[:3, :3]), displacement, 1)
+    return _determinant(list(torch.gradient(in_voxels, dim=(1, 2, 3))))
+
+
+def _step(terms: Linearization, displacement: torch.Tensor, controls: Grid, stiffness: float) -> torch.Tensor:
+    """The update that minimises the linearised mismatch plus the strain, by preconditioned conjugate gradients."""
+    weighted = terms.weight * terms.gradient
+    products = {
+        (a, b): reduced(weighted[a] * terms.gradient[b], controls.shape) for a in range(3) for b in range(a + 1)
+    }
+    hessian = torch.stack([torch.stack([products[max(a, b), min(a, b)] for b in range(3)]) for a in range(3)])
+    hessian /= _OVERSHOOT
+    springs = (1 / controls.spacing_mm**2).tolist()
+    bending_mm2 = _BENDING / np.mean(springs)
+    damping = 0.02 * stiffness * float(np.mean(springs))
+
+    def strain_force(field: torch.Tensor) -> torch.Tensor:
+        curvature = _curvature(field, springs)
+        return stiffness * (curvature + bending_mm2 * _curvature(curvature, springs))
+
+    diagonal = torch.einsum("aaijk->aijk", hessian) + 2 * sum(springs) * stiffness * (1 + 7 * _BENDING)
+    remainder = reduced(weighted * terms.residual, controls.shape) - strain_force(displacement)
+    step, direction = torch.zeros_like(displacement), remainder / diagonal
+    progress = (remainder * direction).sum()
+    for _ in range(_SOLVER_STEPS):
+        response = (hessian * direction).sum(dim=1) + strain_force(direction) + damping * direction
+        length = progress / ((direction * response).sum() + 1e-20)
+        step += length * direction
+        remainder -= length * response
+        scaled = remainder / diagonal
+        previous, progress = progress, (remainder * scaled).sum()
+        direction = scaled + progress / (previous + 1e-20) * direction
+    return step
+
+
+def _curvature(field: torch.Tensor, springs: list[float]) -> torch.Tensor:
+    """Minus the Laplacian, with free borders."""
+    result = torch.zeros_like(field)
+    for axis, spring in enumerate(springs, start=1):
+        stretch = field.diff(dim=axis)
+        result.narrow(axis, 1, stretch.shape[axis]).add_(stretch, alpha=spring)
+        result.narrow(axis, 0, stretch.shape[axis]).sub_(stretch, alpha=spring)
+    return result
+
+
+def _unfolded(displacement: torch.Tensor, controls: Grid) -> torch.Tensor:
+    """Relax the displacement round every cell that it squeezes too much, until there is none."""
+    spacing = displacement.new_tensor(controls.spacing_mm)[:, None, None, None]
+    while (squeezed := _lowest_jacobian(displacement / spacing) < _MIN_JACOBIAN).any():
+        share = smooth(grown(squeezed).float(), 1.0)
+        displacement = torch.lerp(displacement, 0.98 * smooth(displacement, 1.0), share)
+    return displacement
+
+
+def _lowest_jacobian(in_voxels: torch.Tensor) -> torch.Tensor:
+    """At each control point, the least volume ratio at the corners of the eight cells that meet there."""
+    sides = []
+    for axis in (1, 2, 3):
+        edges = in_voxels.diff(dim=axis)
+        flat = torch.zeros_like(edges.narrow(axis, 0, 1))
+        sides.append((torch.cat([flat, edges], axis), torch.cat([edges, flat], axis)))
+    return torch.stack([_determinant([i, j, k]) for i in sides[0] for j in sides[1] for k in sides[2]]).amin(dim=0)
+
+
+def _determinant(derivatives: list[torch.Tensor]) -> torch.Tensor:
+    identity = torch.eye(3, device=derivatives[0].device)[:, :, None, None, None]
+    i, j, k = (derivative + unit for derivative, unit in zip(derivatives, identity, strict=True))
+    return (i * torch.linalg.cross(j, k, dim=0)).sum(dim=0)
