@@ -84,6 +84,11 @@ class Gantry:
         return np.arctan2((self.sideways[:, None] @ rays)[:, 0], (self.aims[:, None] @ rays)[:, 0])
 
     @property
+    def fan_edges_rad(self) -> np.ndarray:
+        """The fan angles of the outer edges of the first and the last column."""
+        return np.median(self.fan_angles_rad(np.array([-0.5, self.trajectory.detector_shape[1] - 0.5])), axis=0)
+
+    @property
     def depths_mm(self) -> np.ndarray:
         """Distance (views,) from the source to the isocentre, along the detector's normal."""
         return _dot(self.isocenter_mm - self.trajectory.sources, self.trajectory.normals)

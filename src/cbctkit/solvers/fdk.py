@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from cbctkit.checks import Check
 from cbctkit.errors import require_choice
@@ -10,7 +9,7 @@ from cbctkit.geometry import Gantry, Grid, Trajectory
 from cbctkit.images import Scan, Volume
 from cbctkit.progress import track
 from cbctkit.projection import Projector
-from cbctkit.solvers.field import seen_by
+from cbctkit.solvers.field import edge_levels, share_between_rows, upright
 from cbctkit.solvers.redundancy import Arc, is_offset, ray_shares
 
 WINDOWS = {
@@ -38,15 +37,16 @@ def fdk(scan: Scan, grid: Grid, *, window: str = "ramp") -> Volume:
     for first in track(range(0, len(scan), batch), "FDK"):
         views = slice(first, first + batch)
         volume += Projector(grid, row_filter.trajectory[views]).backproject(row_filter(views))
-    if _deviation_deg(gantry) > _MOST_DEVIATION_DEG:
-        volume /= _share_in_view(scan.trajectory, arc, grid, volume.device)
-    return Volume(volume, grid, "1/mm")
+    result = Volume(volume, grid, "1/mm")
+    if _deviation_deg(gantry) > _MOST_DEVIATION_DEG:  # as on a helix, each voxel has only part of the views
+        volume /= share_between_rows(scan.trajectory, arc.widths / arc.length, result).clamp_(min=0.3)
+    return result
 
 
 def fdk_check(trajectory: Trajectory) -> Check:
     """Whether the orbit is close enough to a circle, and long enough, for FDK."""
     gantry = Gantry(trajectory.transposed() if Gantry(trajectory).is_transposed else trajectory)
-    arc, edges, deviation = Arc.of(gantry.angles_rad), _edges_rad(gantry), _deviation_deg(gantry)
+    arc, edges, deviation = Arc.of(gantry.angles_rad), gantry.fan_edges_rad, _deviation_deg(gantry)
     needed = 2 * np.pi if is_offset(edges) else np.pi + np.ptp(edges)
     if deviation > _MOST_DEVIATION_DEG:
         fault = f"The orbit or the detector leaves a circle's plane by up to {deviation:.0f}°"
@@ -57,27 +57,19 @@ def fdk_check(trajectory: Trajectory) -> Check:
     return Check("Orbit suits FDK", False, f"{fault}, so FDK is only approximate. Use learned or tv.", deviation)
 
 
-def upright(scan: Scan) -> Scan:
-    """The same scan, with the fan spreading over the detector's columns."""
-    if Gantry(scan.trajectory).is_transposed:
-        return Scan(scan.data.transpose(1, 2), scan.trajectory.transposed())
-    return scan
-
-
 class _RowFilter:
     """Weights and ramp-filters views. `trajectory` is the detector that holds the result."""
 
     def __init__(self, scan: Scan, gantry: Gantry, arc: Arc, window: str) -> None:
         self.data, trajectory, columns = scan.data, scan.trajectory, scan.data.shape[2]
-        edges = _edges_rad(gantry)
+        edges = gantry.fan_edges_rad
         # A half-fan's filtered rows reach past its narrow side, as far as its wide side does.
         mirrored = round(columns * abs(edges.sum()) / np.ptp(edges)) if is_offset(edges) else 0
         added = (mirrored, 0) if abs(edges[0]) < abs(edges[1]) else (0, mirrored)
         self.trajectory = trajectory.padded(columns=added)
         self.radius = (columns + mirrored) / 2
         self.peak = float(self.data[:, ::4, ::4].max().clamp(min=1e-12))
-        edge_share = float(self.data[:, :, [0, -1]].mean(dim=1).max()) / self.peak
-        reach = round(self.radius * 0.8) if edge_share > 0.05 else 0
+        reach = round(self.radius * 0.8) if edge_levels(scan)[0] > 0.05 else 0
         self.margins = (added[0] or reach, added[1] or reach)
         self.kept = slice(self.margins[0] - added[0], self.margins[0] + columns + added[1])
 
@@ -139,10 +131,6 @@ def _ramp(length: int, window: str) -> torch.Tensor:
     return torch.fft.rfft(kernel).real * WINDOWS[window](torch.fft.rfftfreq(length))
 
 
-def _edges_rad(gantry: Gantry) -> np.ndarray:
-    return np.median(gantry.fan_angles_rad(np.array([-0.5, gantry.trajectory.detector_shape[1] - 0.5])), axis=0)
-
-
 def _deviation_deg(gantry: Gantry) -> float:
     """The most that the source rises out of the central plane, or that detector rows tilt out of it."""
     trajectory = gantry.trajectory
@@ -151,11 +139,3 @@ def _deviation_deg(gantry: Gantry) -> float:
     directions = np.concatenate([trajectory.column_steps, trajectory.normals])
     tilt = np.arcsin((np.abs(directions @ gantry.axis) / np.linalg.norm(directions, axis=1)).clip(max=1))
     return float(np.degrees(max(rise.max(), tilt.max())))
-
-
-def _share_in_view(trajectory: Trajectory, arc: Arc, grid: Grid, device: torch.device) -> torch.Tensor:
-    """The share of the arc in which each voxel is between the detector's top and bottom, as on a helix."""
-    coarse = grid.resized(np.minimum(grid.shape, 32))
-    seen = seen_by(trajectory, coarse.points(device).reshape(-1, 3), any_column=True)
-    share = (torch.tensor(arc.widths / arc.length).to(seen) @ seen).reshape(1, 1, *coarse.shape)
-    return F.interpolate(share.clamp(min=0.3), grid.shape, mode="trilinear")[0, 0]

@@ -10,7 +10,7 @@ _FLOOR = 1e-3  # of the largest line integrals: no voxel model fits better, howe
 
 
 def ray_variance(data: torch.Tensor) -> torch.Tensor:
-    """The variance of each line integral in `data` (views, rows, columns).
+    """The variance of each line integral in `data` (views, rows, columns), as bfloat16 to save memory.
 
     It is measured at several levels of attenuation from the finest detail, so it needs no dose, no unit and no
     model of the detector. Detail too fine for the pixels counts as noise, as it should.
@@ -26,7 +26,7 @@ def ray_variance(data: torch.Tensor) -> torch.Tensor:
             measured = [np.median(detail[levels == level]) / 0.6745 for level in found]
             deviations = np.hypot(deviations, np.interp(range(_LEVELS), found, measured))
     table = np.exp(2 * np.interp(np.arange(256) * _LEVELS / 256 - 0.5, range(_LEVELS), np.log(deviations)))
-    lookup, variance = torch.tensor(table).to(data), torch.empty_like(data, memory_format=torch.contiguous_format)
+    lookup, variance = torch.tensor(table).to(data), data.new_empty(data.shape, dtype=torch.bfloat16)
     for views, out in zip(data.split(16), variance.split(16), strict=True):
         out.copy_(lookup[(_local_mean(views) * (256 / top)).clamp_(0, 255).int()])
     return variance

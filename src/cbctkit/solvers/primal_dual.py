@@ -8,21 +8,27 @@ import torch
 from cbctkit.progress import track
 from cbctkit.solvers.problem import Problem
 
-_VIEWS_PER_SUBSET = 8
+_VIEWS_PER_SUBSET = 6
 _MOST_SUBSETS = 24
-_RAY_LOAD, _GRADIENT_LOAD = 24.0, 12.0  # the dual steps; the primal step is one over their sum
-_WEIGHT = 0.5
+_GRADIENT_SHARE = 0.15  # the dual step of the gradient, relative to that of the rays
+_WEIGHT = 0.3
 
 
 def minimize_tv(
-    problem: Problem, epochs: int, *, strength: float = 1.0, coarse_epochs: int = 0, description: str = "TV"
+    problem: Problem,
+    epochs: int,
+    *,
+    strength: float = 1.0,
+    coarse_epochs: int = 0,
+    start: torch.Tensor | None = None,
+    description: str = "TV",
 ) -> torch.Tensor:
     """The non-negative x that minimises ½ Σ residual² / variance + weight · Σ |∇x|.
 
     The weight is `strength` times a default that follows the noise in the image. With `coarse_epochs`, the start
-    is the solution at half the resolution.
+    is the solution at half the resolution. A `start` that is given is overwritten.
     """
-    x = problem.zeros()
+    x = problem.zeros() if start is None else start
     if coarse_epochs and min(problem.grid.shape) >= 8:
         x = problem.refined(minimize_tv(problem.coarser(), coarse_epochs, strength=strength, description=description))
     subsets = problem.subsets(min(math.ceil(len(problem.data) / _VIEWS_PER_SUBSET), _MOST_SUBSETS))
@@ -32,16 +38,17 @@ def minimize_tv(
     load *= len(subsets)
     full_load = max(float(load.max()), 1e-6)
     weight = strength * _WEIGHT * math.sqrt(full_load / _typical_variance(problem))
-    ray_step = _RAY_LOAD / full_load / float(problem.grid.size_mm.max())
-    gradient = _GradientDual(x, problem.grid.spacing_mm, _GRADIENT_LOAD)
-    steps = load.mul_(_RAY_LOAD / full_load).add_(_GRADIENT_LOAD).reciprocal_()
+    ray_load = 150 * (40 / epochs) ** 0.8  # short runs do best with large dual steps, and so small primal ones
+    ray_step = ray_load / full_load / float(problem.grid.size_mm.max())
+    gradient = _GradientDual(x, problem.grid.spacing_mm, _GRADIENT_SHARE * ray_load)
+    steps = load.mul_(ray_load / full_load).add_(_GRADIENT_SHARE * ray_load).reciprocal_()
 
     ray_duals, pull, extrapolated = torch.zeros_like(problem.data), problem.zeros(), problem.zeros()
     random = np.random.default_rng(0)
     for _ in track(range(epochs), description):
         for index in random.permutation(len(subsets)):
             views, projector = subsets[index]
-            slack = problem.variance[views] * weight
+            slack = problem.variance[views].float() * weight
             change = projector(x).sub_(problem.data[views]).addcmul_(slack, ray_duals[views], value=-1)
             change /= slack.add_(1 / ray_step)
             ray_duals[views] += change

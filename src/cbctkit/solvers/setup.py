@@ -14,7 +14,7 @@ from cbctkit.geometry import Gantry, Grid
 from cbctkit.images import Scan, Volume, resample
 from cbctkit.progress import shown_by
 from cbctkit.projection import Projector
-from cbctkit.solvers.fdk import upright
+from cbctkit.solvers.field import edge_levels, upright
 from cbctkit.solvers.primal_dual import minimize_tv
 from cbctkit.solvers.problem import Problem
 
@@ -66,8 +66,7 @@ def survey(scan: Scan, like: Grid) -> Volume:
     """A coarse reconstruction of all that an upright scan's rays may cross, on a grid with the axes of `like`."""
     scan = scan[:: max(len(scan) // _SURVEY_VIEWS, 1)]
     gantry, peak = Gantry(scan.trajectory), max(float(scan.data.max()), 1e-12)
-    edges = scan.data[:, :, [0, -1]].mean(dim=1).amax(dim=0) / peak
-    reach_mm = min(gantry.field_radius_mm * (1.1 + 1.5 * float(edges.min().clamp(min=0))), 0.7 * gantry.depths_mm.min())
+    reach_mm = min(gantry.field_radius_mm * (1.1 + 1.5 * edge_levels(scan)[0]), 0.7 * gantry.depths_mm.min())
     low, high = _index_bounds(like, np.stack([gantry.corner_points(-reach_mm), gantry.corner_points(reach_mm)]))
     box = like.padded(-np.floor(low), np.ceil(high) + 1 - like.shape)
     voxel_mm = max((math.prod(box.size_mm) / _SURVEY_VOXELS) ** (1 / 3), gantry.pixel_mm.max())

@@ -1,0 +1,47 @@
+"""The step that makes an estimate agree with the measurements, most where the estimate is least certain."""
+
+import math
+
+import numpy as np
+import torch
+
+from cbctkit.solvers.problem import Problem
+
+_VIEWS_PER_SUBSET = 4
+_MOST_SUBSETS = 64
+_NOISE_SHARE = 0.5  # the measured variance includes fine detail of the object
+_TRUST = 0.7  # the exponent on the uncertainty; below 1 it hedges against an overconfident network
+
+
+def correction(problem: Problem, estimate: torch.Tensor, uncertainty: torch.Tensor) -> torch.Tensor:
+    """The likeliest error of `estimate`, given the data, if its voxels err independently by `uncertainty`.
+
+    With prior variances P and noise variances N this is the Wiener solution P Aᵀ p of (A P Aᵀ + N) p = y - A·estimate.
+    It is approached a few views at a time, each with an exact line search, so that no step size needs tuning and
+    no orbit can make it diverge.
+    """
+    prior = uncertainty.pow(2 * _TRUST).mul_(uncertainty.square().mean() ** (1 - _TRUST))
+    subsets = problem.subsets(min(math.ceil(len(problem.data) / _VIEWS_PER_SUBSET), _MOST_SUBSETS))
+    overlap = len(problem.data) / len(subsets) / float(np.prod(problem.gantry.pixel_mm))
+    scales = [
+        (projector(prior).clamp_(min=0) * overlap + _NOISE_SHARE * problem.variance[views]).reciprocal_().bfloat16()
+        for views, projector in subsets
+    ]
+    x, explained_by_noise = estimate.clone(), torch.zeros_like(problem.data)
+    random = np.random.default_rng(0)
+    for _ in range(3 if len(problem.data) <= 64 else 2):
+        for index in random.permutation(len(subsets)):
+            views, projector = subsets[index]
+            residual = problem.data[views] - projector(x) - explained_by_noise[views]
+            direction = residual * scales[index]
+            pull = projector.adjoint(direction)
+            change, noise_change = pull * prior, direction * problem.variance[views] * _NOISE_SHARE
+            curvature = _dot(pull, change) + _dot(direction, noise_change)
+            step = _dot(direction, residual) / curvature.clamp(min=1e-30)
+            x.addcmul_(change, step)
+            explained_by_noise[views] += step * noise_change
+    return x.sub_(estimate)
+
+
+def _dot(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return torch.dot(first.flatten(), second.flatten())

@@ -1,0 +1,50 @@
+"""The U-Net that all stages share. It sees volumes only, never a detector."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+STRIDE = 4  # of the coarsest level
+REACH = 24  # voxels; no output depends on an input further away
+
+
+class Refiner(nn.Module):
+    """Maps (batch, inputs, i, j, k) to (batch, outputs, i, j, k), for any size. It starts as the zero function.
+
+    It has no normalisation, so a tile with a margin of `REACH` gives what the whole volume would.
+    """
+
+    def __init__(self, inputs: int, outputs: int, widths: tuple[int, int, int] = (16, 48, 96)) -> None:
+        super().__init__()
+        fine, middle, coarse = widths
+        self.encode_fine = nn.Sequential(_convolution(inputs, fine), nn.ReLU(inplace=True), _convolution(fine, fine))
+        self.encode_middle = nn.Sequential(nn.Conv3d(fine, middle, 2, 2), _Residual(middle))
+        self.bottom = nn.Sequential(
+            nn.Conv3d(middle, coarse, 2, 2), _Residual(coarse), nn.ConvTranspose3d(coarse, middle, 2, 2)
+        )
+        self.decode_middle = nn.Sequential(_Residual(middle), nn.ConvTranspose3d(middle, fine, 2, 2))
+        self.decode_fine = nn.Sequential(nn.ReLU(), _convolution(fine, fine), nn.ReLU(inplace=True))
+        self.head = nn.Conv3d(fine, outputs, 1)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+        self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        i, j, k = features.shape[2:]
+        padded = F.pad(features, (0, -k % STRIDE, 0, -j % STRIDE, 0, -i % STRIDE))
+        fine = self.encode_fine(padded.contiguous(memory_format=torch.channels_last_3d))
+        middle = self.encode_middle(fine)
+        fine = fine + self.decode_middle(middle + self.bottom(middle))
+        return self.head(fine + self.decode_fine(fine))[..., :i, :j, :k]
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(nn.ReLU(), _convolution(width, width), nn.ReLU(inplace=True), _convolution(width, width))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return input + super().forward(input)
+
+
+def _convolution(inputs: int, outputs: int) -> nn.Conv3d:
+    return nn.Conv3d(inputs, outputs, 3, padding=1)
