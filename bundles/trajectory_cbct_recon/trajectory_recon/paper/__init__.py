@@ -1,0 +1,1 @@
+"""The cascade of Blum et al., with its objects, training and evaluation; see docs/papers.md."""
