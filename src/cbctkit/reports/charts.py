@@ -55,5 +55,5 @@ def _text(column: float, row: float, text: str, anchor: str = "start") -> str:
 
 def _picture(label: str, aspect: float, drawing: str) -> Picture:
     frame = f'viewBox="0 0 {aspect * _HEIGHT} {_HEIGHT}" font-family="sans-serif" font-size="12"'
-    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}><rect width="100%" height="100%" fill="#f7f9fb"/>{drawing}</svg>'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" style="background: #f7f9fb" {frame}>{drawing}</svg>'
     return Picture(label, "image/svg+xml", svg.encode(), aspect)

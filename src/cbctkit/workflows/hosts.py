@@ -43,7 +43,7 @@ def requested(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
 
 
 class KeepResultd(MapTransform):
-    """Stops MONAI Label from giving "pred" the input's shape and affine, or an integer type, and passes its checks on."""
+    """Stops MONAI Label from giving "pred" the input's shape and affine, or an integer type. Adds the checks."""
 
     def __init__(self) -> None:
         super().__init__("pred")

@@ -87,7 +87,8 @@ class Job(ABC):
         """What decides a case's result, other than its files."""
         shared = {option.name for option in fields(Job)}
         options = {option.name: getattr(self, option.name) for option in fields(self) if option.name not in shared}
-        digest = None if self.trained_network is None else weights_hash(self.weights_file)
+        network = self.trained_network
+        digest = weights_hash(self.weights_file) if network is not None and network.state_dict() else None
         return {"method": self.method, "weights_sha256": digest, "options": plain(options)}
 
 

@@ -34,7 +34,9 @@ def write_tensors(content: dict[str, Any], path: Path) -> None:
 
 
 def load_weights(network: Network, weights: str | PathLike[str]) -> Network:
-    """`network` in evaluation mode, with every tensor taken from the file `weights`."""
+    """`network` in evaluation mode, with every tensor taken from the file `weights`, if it has any tensor."""
+    if not network.state_dict():
+        return network.eval()
     found, expected = read_tensors(str(weights)), network.state_dict()
     wrong = [name for name in expected if getattr(found.get(name), "shape", None) != expected[name].shape]
     wrong += [name for name in found if name not in expected]

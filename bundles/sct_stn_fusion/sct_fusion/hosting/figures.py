@@ -41,11 +41,11 @@ def figures(cbct: Volume, result: Synthesis) -> list[Figure]:
     field = result.maps["field_of_view"]
     middle = transform_points(field.grid.voxel_to_world, torch.nonzero(field.data > 0.5).double().mean(dim=0))
     whole, near = (Planes(grid, middle.cpu().numpy()) for grid in (result.volume.grid, field.grid))
-    low, high = window = _WIDE_HU if cbct.unit == "HU" else whole.window(cbct)
+    low, high = window = _WIDE_HU if cbct.unit == "HU" else near.window(cbct)
     drawn = [
-        whole.figure("CBCT", f"As given, from {low:.4g} to {high:.4g}.", cbct, window),
-        whole.figure("Synthetic CT", "From -1000 to 1000 HU.", result.volume, _WIDE_HU),
-        whole.figure("Synthetic CT, soft tissue", "From -300 to 300 HU.", result.volume, _TISSUE_HU),
+        whole.figure("Synthetic CT", "All of it, from -1000 to 1000 HU.", result.volume, _WIDE_HU),
+        near.figure("CBCT", f"As given, from {low:.4g} to {high:.4g}.", cbct, window),
+        near.figure("Synthetic CT in the field of view", "From -300 to 300 HU.", result.volume, _TISSUE_HU),
     ]
     for name, title in (("rigid_ct", "After rigid registration"), ("deformed_ct", "After deformation")):
         if name in result.maps:

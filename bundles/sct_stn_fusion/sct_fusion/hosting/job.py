@@ -14,7 +14,7 @@ from sct_fusion.hosting.figures import figures
 from sct_fusion.methods import METHODS, Synthesis, synthesize
 from sct_fusion.network import FusionNetwork
 
-_FINEST_FIELD_MM = 2.0  # the deformation is smooth, and on a clinical lattice its file would take 600 MB
+_FINEST_FIELD_MM = 4.0  # the deformation is smooth, and on a clinical lattice its file would take gigabytes
 
 
 @dataclass(frozen=True, kw_only=True)

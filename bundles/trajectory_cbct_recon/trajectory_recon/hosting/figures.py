@@ -4,7 +4,7 @@ from cbctkit.images import Volume
 from cbctkit.reports import Figure, Planes, curve_figure, orbit_figure
 from trajectory_recon.methods import Reconstruction
 
-_RESIDUALS = "How far the volume's projection is from the measured view. Peaks mean motion or a wrong pose."
+_RESIDUALS = "Each view's relative distance from the volume's projection. A spike suggests motion or a wrong pose."
 _COVERAGE = "The share of the views that see each voxel, from none (black) to all (white)."
 
 
