@@ -7,18 +7,25 @@ import torch
 
 from cbctkit.geometry import Alignment, Grid
 from cbctkit.images import AIR_HU, Volume, resample, smooth
-from sct_fusion.filters import enlarged
+from sct_fusion.filters import enlarged, local_mean
 from sct_fusion.intensity import Correction
 from sct_fusion.preparation import WorkingPair, binning, box_round
 
 MAX_VOXELS = 400_000_000  # 1.6 GB
 
 
-def feather(pair: WorkingPair, width_mm: float = 3.0) -> torch.Tensor:
-    """The say (0 to 1) of the CBCT's field against the planning CT round it: it rises over `width_mm` inside."""
-    field = pair.cbct.field.float()
-    ramp = (2.1 * smooth(field, width_mm / 2 / pair.cbct.grid.spacing_mm) - 1).clamp(0, 1)
-    return field * torch.where(pair.has_ct, ramp, 1.0)
+def feather(pair: WorkingPair, rim_mm: float = 10.0) -> torch.Tensor:
+    """The say (0 to 1) of the CBCT's field against the planning CT round it.
+
+    It rises within a voxel or two of the field's edge, but over `rim_mm` where the wall cuts through the patient:
+    truncation spoils the CBCT there, and a sudden change of source would show as a seam.
+    """
+    field, spacing_mm = pair.cbct.field.float(), pair.cbct.grid.spacing_mm
+    edge = (2.1 * smooth(field, 1.5 / spacing_mm) - 1).clamp(0, 1)
+    in_plane = (*(0.7 * rim_mm / spacing_mm[:2]), 0)
+    wall = ((smooth(field, in_plane) - 0.6) / 0.35).clamp(0, 1) ** 2
+    cut = (3 * local_mean((pair.ct > -500).float(), 1 - field, in_plane)).clamp(max=1)
+    return field * torch.where(pair.has_ct, edge * (1 - cut * (1 - wall)), 1.0)
 
 
 def output_grid(cbct: Grid, planning_ct: Grid, alignment: Alignment) -> tuple[Grid, bool]:

@@ -13,6 +13,7 @@ from scipy import ndimage, spatial
 from cbctkit.errors import InputError
 from cbctkit.geometry import Grid
 from cbctkit.images import Volume
+from sct_fusion.filters import spanned
 
 _END_MM = 12.0  # the field's ends may be conical or tilted
 _MIN_ARC_DEG = 50.0
@@ -60,8 +61,8 @@ def _cylinder(support: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray | None:
     discs = distance_mm <= (slices * distance_mm).max(axis=(1, 2), keepdims=True)
     inner = ndimage.binary_erosion(slices.any(axis=(1, 2)), iterations=int(np.ceil(_END_MM / spacing_mm[axis])))
     inner |= slices.sum(axis=(1, 2)) > 0.9 * slices[inner].sum(axis=(1, 2)).mean() if inner.any() else False
-    field = [disc if whole else disc & _spanned(piece) for piece, disc, whole in zip(slices, discs, inner, strict=True)]
-    return np.stack(field, axis=axis)
+    discs[~inner] &= spanned(torch.from_numpy(slices[~inner]), (1, 2)).numpy()
+    return np.moveaxis(discs, 0, axis)
 
 
 def _round_wall(shadow: np.ndarray, spacing_mm: np.ndarray) -> tuple[float, np.ndarray]:
@@ -81,15 +82,6 @@ def _round_wall(shadow: np.ndarray, spacing_mm: np.ndarray) -> tuple[float, np.n
     best = touching.argmax()
     arc_deg = np.degrees(touching[best] * spacing_mm.mean() / radii[best])
     return float(arc_deg), np.linalg.norm(pixels_mm - centers[best], axis=-1)
-
-
-def _spanned(mask: np.ndarray) -> np.ndarray:
-    """Pixels that lie between two of `mask` in their row or their column."""
-    between = [
-        np.maximum.accumulate(mask, axis) & np.flip(np.maximum.accumulate(np.flip(mask, axis), axis), axis)
-        for axis in (0, 1)
-    ]
-    return between[0] | between[1]
 
 
 def _box(support: np.ndarray) -> np.ndarray:

@@ -29,6 +29,15 @@ def shrunk(mask: torch.Tensor, voxels: ArrayLike = 1) -> torch.Tensor:
     return ~grown(~mask, voxels)
 
 
+def spanned(mask: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    """Voxels that lie between two of `mask` along any of `axes`."""
+    between = mask
+    for axis in axes:
+        before = mask.cumsum(axis, dtype=torch.int16)
+        between = between | ((before > 0) & (before < before.narrow(axis, -1, 1)))
+    return between
+
+
 def interpolation_matrices(old_shape: ArrayLike, new_shape: ArrayLike, device: torch.device) -> list[torch.Tensor]:
     """For each axis, the matrix (new, old) of linear interpolation between two divisions of one box."""
     return [

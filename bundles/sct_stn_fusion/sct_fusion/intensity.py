@@ -64,15 +64,16 @@ def fit_correction(cbct: Volume, field: torch.Tensor, ct: torch.Tensor, has_ct: 
     expected_hollow = torch.where(has_ct, ct, AIR_HU)
     water, air = torch.zeros_like(values), torch.full_like(values, AIR_HU)
     for sigma_mm, tolerance_hu in _ROUNDS:
-        slope = ((water - air) / -AIR_HU).clamp(0.3, 3)
+        slope = ((water - air) / -AIR_HU).clamp(0.45, 3)
         known = soft * torch.where(has_ct, 1.0, 0.1 * (sigma_mm > 20))  # narrow rounds would flatten unknown anatomy
         water_error, air_error = values - water - slope * expected, values - water - slope * expected_hollow
         water = water + _robust_field(water_error, known, grid, sigma_mm, tolerance_hu, 0.01)
         if sigma_mm > 10:
             air = air + _robust_field(air_error, hollow, grid, 1.5 * sigma_mm, tolerance_hu, 0.02)
-        if sigma_mm > 20:
-            water = water + _rim(values - water - slope * expected, known, field, grid)
-    fields = cbct.with_data(water), cbct.with_data(1 / ((water - air) / -AIR_HU).clamp(0.3, 3))
+        if sigma_mm == _ROUNDS[1][0]:
+            rim = _rim(values - water - slope * expected, known, field, grid)
+            water, air = water + rim, air + rim.clamp(min=0)  # air that went darker has been clipped
+    fields = cbct.with_data(water), cbct.with_data(1 / ((water - air) / -AIR_HU).clamp(0.45, 3))
     return Correction(*fields, _bone_gain(Correction(*fields)(values), ct, shrunk(field & has_ct, 3)))
 
 
@@ -93,9 +94,9 @@ def _rim(error: torch.Tensor, weight: torch.Tensor, field: torch.Tensor, grid: G
     inside = smooth(field.float(), (*(_RIM_LAYER_MM * 2 / grid.spacing_mm[:2]), 0))
     layer = 2 * torch.special.ndtri(inside.clamp(0.5, 0.999))
     rim = torch.zeros_like(error)
-    for number in range(5):
+    for number in reversed(range(5)):  # outwards, each layer starting from the one below
         share = (1 - (layer - number).abs()).clamp(min=0)
-        rim += share * _robust_field(error, share * weight, grid, 16.0, 450.0, 0.004)
+        rim += (number + 1 - layer).clamp(0, 1) * _robust_field(error - rim, share * weight, grid, 16.0, 300.0, 0.004)
     return rim
 
 

@@ -45,16 +45,17 @@ def synthesize(
     method: str = "learned",
     network: Any = None,
     affine: bool = False,
+    alignment: Alignment | None = None,
 ) -> Synthesis:
     """Today's anatomy in HU. `cbct` may have any unit and origin; `planning_ct` is in HU and on the same device.
 
     `learned` needs a `network`: a `FusionNetwork`, or anything with a method `synthesize(cbct, planning_ct)`.
     With `affine` the registration may also scale and shear. A planning CT that does not match is an `InputError`.
+    An `alignment` from CBCT points to planning CT points, such as an earlier result's, is used as it is, unchecked.
     """
     _require_inputs(planning_ct, method, network)
     timings: dict[str, float] = {}
     checks: list[Check] = []
-    alignment = None
     with timed(timings, "field of view"):
         working = working_cbct(cbct)
     settings = {"method": method, "affine": affine, "working_voxel_mm": working.grid.spacing_mm.round(3).tolist()}
@@ -63,7 +64,7 @@ def synthesize(
             volume = network.synthesize(cbct, planning_ct)
         maps = {"field_of_view": working.field_volume, "corrected_cbct": working.image}
         return Synthesis(volume, None, maps, {}, checks, settings, timings)
-    if planning_ct is not None:
+    if planning_ct is not None and alignment is None:
         with timed(timings, "registration"):
             alignment, match = register(working.image, working.field_volume, planning_ct, affine=affine)
             checks.append(match)
@@ -85,7 +86,7 @@ def fuse(pair: WorkingPair, method: str, network: Any = None) -> tuple[torch.Ten
     if method == "deformed-ct":
         return pair.ct, torch.zeros_like(pair.ct)
     hu, share = network.predict(pair.channels) if method == "learned" else (pair.corrected, 1.0)
-    say = feather(pair) if method == "learned" else feather(pair, 8.0)  # the network hides the seam by itself
+    say = feather(pair)
     return torch.lerp(pair.ct, hu, say), say * torch.where(pair.has_ct, share, 1.0)
 
 

@@ -1,4 +1,4 @@
-"""The fusion network: for each voxel, how much to take from the CBCT, and what to add."""
+"""For each voxel: how much to sharpen each image, how much to take from the CBCT, and what to add."""
 
 from itertools import pairwise
 
@@ -22,7 +22,7 @@ class FusionNetwork(nn.Module):
         self.down = nn.ModuleList(nn.Sequential(nn.Conv3d(a, b, 2, stride=2), _Block(b)) for a, b in pairs)
         self.up = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, stride=2) for a, b in pairs)
         self.merge = nn.ModuleList([nn.Conv3d(widths[0], widths[0], 3, padding=1), *map(_Block, widths[1:-1])])
-        self.head = nn.Conv3d(widths[0], 2, 1)
+        self.head = nn.Conv3d(widths[0], 8, 1)
         nn.init.zeros_(self.head.weight)
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
@@ -46,7 +46,8 @@ class FusionNetwork(nn.Module):
         hidden = skips.pop()
         for up, merge in zip(self.up[::-1], self.merge[::-1], strict=True):
             hidden = merge(up(hidden) + skips.pop())
-        trust, addition = self.head(hidden.relu_()).float().unbind(dim=1)
+        trust, addition, *gains = self.head(hidden.relu_()).float().contiguous().unbind(dim=1)
+        other, corrected = _sharpened(other, gains[:3]), _sharpened(corrected, gains[3:])
         share = torch.sigmoid(2 * trust)
         return torch.stack([torch.lerp(other, corrected, share) + 40 * addition * (1 + addition.abs()), share], dim=1)
 
@@ -67,6 +68,23 @@ class FusionNetwork(nn.Module):
         first = self._tiled(images.narrow(axis, 0, cut + REACH), tile_voxels)
         second = self._tiled(images.narrow(axis, cut - REACH, length - cut + REACH), tile_voxels)
         return torch.cat([first.narrow(axis, 0, cut), second.narrow(axis, REACH, length - cut)], dim=axis)
+
+
+def _sharpened(image: torch.Tensor, gains: list[torch.Tensor]) -> torch.Tensor:
+    """`image` plus multiples of its finest detail in and across the slice, and of the next coarser."""
+    in_slice = _blurred(image, (1, 2))
+    blurred = _blurred(in_slice, (3,))
+    details = (image - in_slice, in_slice - blurred, blurred - _blurred(blurred, (1, 2, 3) * 2))
+    for gain, detail in zip(gains, details, strict=True):
+        image = image.addcmul(gain, detail)
+    return image
+
+
+def _blurred(image: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    for axis in axes:
+        padded = torch.cat([image.narrow(axis, 0, 1), image, image.narrow(axis, -1, 1)], axis)
+        image = (padded.narrow(axis, 0, image.shape[axis]) + padded.narrow(axis, 2, image.shape[axis])) / 4 + image / 2
+    return image
 
 
 class _Block(nn.Module):

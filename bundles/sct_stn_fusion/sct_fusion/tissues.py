@@ -5,7 +5,7 @@ import torch
 from scipy import ndimage
 
 from cbctkit.images import Volume
-from sct_fusion.filters import grown, shrunk
+from sct_fusion.filters import grown, shrunk, spanned
 
 GAS_BELOW_HU = -500.0
 CLASSES_HU = {"lung and gas": (-2000, -500), "fat": (-150, -30), "soft tissue": (-30, 150), "bone": (200, 2000)}
@@ -23,7 +23,9 @@ def body_mask(ct: Volume) -> torch.Tensor:
     hollows, count = ndimage.label(~body, in_plane)
     enclosed = np.ones(count + 1, bool)
     enclosed[hollows[[0, -1]]] = enclosed[hollows[:, [0, -1]]] = False
-    return torch.from_numpy(body | enclosed[hollows]).to(solid.device)
+    # A lung is open to the outside where the scan cuts the chest wall; unlike air, it is not empty.
+    lung = grown(shrunk(ct.data > -960, reach), reach) & spanned(core, (0, 1))
+    return torch.from_numpy(body | enclosed[hollows]).to(solid.device) | lung
 
 
 def lung_mask(ct: Volume, body: torch.Tensor) -> torch.Tensor:

@@ -32,7 +32,7 @@ class Patches(torch.utils.data.Dataset):
     the truth wherever the two agree. With `reuse=None` the pool is filled once and kept, as validation needs.
     """
 
-    def __init__(self, data: Sequence[Any], length: int, *, pool: int = 48, reuse: int | None = 80) -> None:
+    def __init__(self, data: Sequence[Any], length: int, *, pool: int = 48, reuse: int | None = 110) -> None:
         self.data, self.length, self.reuse = data, length, reuse
         self.pool: deque[torch.Tensor] = deque(maxlen=pool)
         self.served = 0

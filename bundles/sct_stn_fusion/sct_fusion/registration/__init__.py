@@ -15,4 +15,4 @@ def register(cbct: Volume, field: Volume, planning_ct: Volume, *, affine: bool =
     """The map from points of `cbct` (rough HU, measured where `field` is 1) to points of `planning_ct` (HU)."""
     levels = pyramid(cbct, field, planning_ct)
     alignment = deform(levels, align(levels, affine=affine))
-    return alignment, verify(levels, alignment)
+    return alignment, verify(levels[-1], alignment)

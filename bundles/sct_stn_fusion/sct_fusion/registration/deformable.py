@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from cbctkit.geometry import Alignment, Grid, transform_points
+from cbctkit.geometry import Alignment, Grid
 from cbctkit.images import smooth
 from sct_fusion.filters import enlarged, grown, reduced
 from sct_fusion.registration.level import Level, Linearization, coarsened
@@ -22,16 +22,13 @@ def deform(levels: list[Level], matrix: np.ndarray) -> Alignment:
     displacement = torch.zeros(3, 1, 1, 1, device=device)  # mm along the grid's axes
     for level, (spacing_mm, steps, stiffness) in zip(levels, _SCHEDULE, strict=False):
         controls = coarsened(level.grid, spacing_mm)
-        axes = controls.voxel_to_world[:3, :3] / controls.spacing_mm
-        to_ct = displacement.new_tensor(matrix[:3, :3] @ axes)
-        unbent = transform_points(matrix, level.grid.points(device))
+        axes = displacement.new_tensor(controls.voxel_to_world[:3, :3] / controls.spacing_mm)
         displacement = enlarged(displacement, controls.shape)
         for _ in range(steps):
-            offsets = enlarged(torch.tensordot(to_ct, displacement, 1), level.grid.shape)
-            step = _step(level.linearize(unbent + offsets.movedim(0, -1)), displacement, controls, stiffness)
-            displacement = displacement + step
+            terms = level.linearize(Alignment(matrix, torch.tensordot(axes, displacement, 1), controls))
+            displacement = displacement + _step(terms, displacement, controls, stiffness)
         displacement = _unfolded(displacement, controls)
-    return Alignment(matrix, torch.tensordot(displacement.new_tensor(axes), displacement, 1), controls)
+    return Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
 
 
 def jacobian(displacement: torch.Tensor, grid: Grid) -> torch.Tensor:

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from cbctkit.geometry import Grid
-from cbctkit.geometry.sampling import sample_at
+from cbctkit.geometry import Alignment, Grid
+from cbctkit.geometry.sampling import world_to_sampler
 from cbctkit.images import AIR_HU, Volume, resample, smooth
-from sct_fusion.filters import local_mean, shrunk
+from sct_fusion.filters import enlarged, grown, local_mean, reduced, shrunk
 
 LEVELS_MM = (14.0, 8.0, 4.0, 2.0)
 _BRIGHTEST_HU = 1000.0  # metal must not outweigh anatomy
-_OUTSIDE = -1e5
+_BONE_HU = 220.0
 _NOISE_HU = 8.0
 _DETAIL_VOXELS = 1.3
 _RIM_MM = 8.0  # truncation makes the rim of the field bright or dark, like a bone or a skin
@@ -34,43 +35,55 @@ class Linearization:
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """`cbct` with its boolean `field` of view, and `ct` on a grid of its own."""
+    """`cbct` with its boolean `field` of view; `ct` and its share of `bone` nearby, both on a grid of their own.
+
+    An alignment's displacement must divide the CBCT's box. Bone counts 1 + `emphasis` times as much as other tissue.
+    """
 
     cbct: Volume
     field: torch.Tensor
     ct: Volume
+    bone: torch.Tensor
 
     @property
     def grid(self) -> Grid:
         return self.cbct.grid
 
-    def details(self, ct_points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-        """High-pass CBCT, high-pass CT at `ct_points` (i, j, k, 3), the mask where both exist, and the CT itself."""
-        warped = sample_at(self.ct.data[None], self.ct.grid, ct_points, fill=_OUTSIDE)[0]
-        shared = self.field & (warped > _OUTSIDE)
-        fixed, moving = high_pass(torch.stack([self.cbct.data, warped]), shared)
-        return fixed, moving, shared, warped
+    def warped(self, image: torch.Tensor, alignment: Alignment) -> tuple[torch.Tensor, torch.Tensor]:
+        """Channels (c, ...) from the CT's grid on the CBCT's, and the mask where both images exist.
 
-    def linearize(self, ct_points: torch.Tensor, *, bony: bool = False) -> Linearization:
-        """With `bony`, the CT's bones count far more than the rest."""
-        fixed, moving, shared, warped = self.details(ct_points)
+        Unlike `resample` this builds the positions axis by axis, which halves the time of a registration.
+        """
+        to_sampler = world_to_sampler(self.ct.grid) @ alignment.matrix
+        positions = self.grid.moved(to_sampler).points(image.device)
+        if alignment.displacement is not None:
+            offsets = torch.tensordot(image.new_tensor(to_sampler[:3, :3]), alignment.displacement, 1)
+            positions += enlarged(offsets, self.grid.shape).movedim(0, -1)
+        values = F.grid_sample(image[None], positions[None], padding_mode="border", align_corners=False)[0]
+        x, y, z = (positions.abs_() <= 1).unbind(dim=-1)
+        return values, self.field & x & y & z
+
+    def details(self, alignment: Alignment, emphasis: float = 0.0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """High-pass CBCT, high-pass CT, and each voxel's importance, which is 0 unless both exist."""
+        channels = torch.stack([self.ct.data, self.bone]) if emphasis else self.ct.data[None]
+        warped, shared = self.warped(channels, alignment)
+        fixed, moving = high_pass(torch.stack([self.cbct.data, warped[0]]), shared)
+        return fixed, moving, shared * (1 + emphasis * warped[1]) if emphasis else shared.float()
+
+    def linearize(self, alignment: Alignment, emphasis: float = 0.0) -> Linearization:
+        fixed, moving, importance = self.details(alignment, emphasis)
         contrast = (moving.abs().sum() / fixed.abs().sum().clamp(min=1)).clamp(0.2, 5)
         residual = contrast * fixed - moving
-        weight = shrunk(shared) / (smooth(residual.square(), _WINDOW_VOXELS) + _NOISE_HU**2)
+        weight = importance * shrunk(importance > 0) / (smooth(residual.square(), _WINDOW_VOXELS) + _NOISE_HU**2)
         gradient = torch.stack(torch.gradient(moving, spacing=self.grid.spacing_mm.tolist()))
-        return Linearization(residual, gradient, weight * _boniness(warped) if bony else weight)
+        return Linearization(residual, gradient, weight)
 
-    def similarity(self, ct_points: torch.Tensor, *, bony: bool = False) -> float:
+    def similarity(self, alignment: Alignment, emphasis: float = 0.0) -> float:
         """Correlation of the images' structure, lowered by the root of the share of the field that the CT misses."""
-        fixed, moving, shared, warped = self.details(ct_points)
-        emphasis = _boniness(warped).sqrt() if bony else 1.0
-        fixed, moving = equalized(fixed) * emphasis, equalized(moving) * emphasis
-        overlap = shared.sum() / self.field.sum().clamp(min=1)
-        return float((fixed * moving).sum() / (fixed.norm() * moving.norm() + 1e-6) * overlap.sqrt())
-
-
-def _boniness(ct: torch.Tensor) -> torch.Tensor:
-    return 0.02 + smooth(((ct - 170) / 100).clamp(0, 1), 1.2)
+        fixed, moving, importance = self.details(alignment, emphasis)
+        both = (equalized(torch.stack([fixed, moving])) * importance.sqrt()).flatten(1)
+        overlap = importance.count_nonzero() / self.field.sum().clamp(min=1)
+        return float(torch.cosine_similarity(both[0], both[1], dim=0) * overlap.sqrt())
 
 
 def high_pass(images: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -89,13 +102,14 @@ def pyramid(cbct: Volume, field: Volume, planning_ct: Volume) -> list[Level]:
     weight = field.with_data(shrunk(field.data > 0, (*np.round(_RIM_MM / field.grid.spacing_mm[:2]), 0)))
     weighted = cbct.with_data(cbct.data.clamp(AIR_HU, _BRIGHTEST_HU) * weight.data)
     ct = planning_ct.with_data(planning_ct.data.clamp(AIR_HU, _BRIGHTEST_HU))
-    levels = []
+    levels: list[Level] = []
     for voxel_mm in reversed(LEVELS_MM):
         grid = coarsened(weight.grid, voxel_mm)
         weight, weighted = resample(weight, grid, fill=0), resample(weighted, grid, fill=0)
         ct = resample(ct, coarsened(ct.grid, voxel_mm))
         blurred = local_mean(weighted.data / weight.data.clamp(min=1e-3), weight.data, 0.6)
-        levels.append(Level(Volume(blurred, grid), weight.data > 0.6, ct.with_data(smooth(ct.data, 0.5))))
+        bone = reduced(levels[-1].bone, ct.grid.shape) if levels else grown(ct.data > _BONE_HU).float()
+        levels.append(Level(Volume(blurred, grid), weight.data > 0.6, ct.with_data(smooth(ct.data, 0.5)), bone))
     return levels[::-1]
 
 

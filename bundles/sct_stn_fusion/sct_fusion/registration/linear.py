@@ -4,33 +4,40 @@ import numpy as np
 import torch
 from scipy.linalg import expm
 
-from cbctkit.geometry import transform_points
+from cbctkit.geometry import Alignment, transform_points
 from sct_fusion.registration.level import Level
-from sct_fusion.registration.search import distinct, search
+from sct_fusion.registration.search import distinct, search, stretches, turns
 
 _LEVER_MM = 100.0  # turns and stretches are measured by what they do at this distance
+_BONE_EMPHASIS = 50.0  # a rigid match is a match of the bones
 _OVERSHOOT = 1.5  # reweighted steps fall short
 
 
 def align(levels: list[Level], *, affine: bool = False) -> np.ndarray:
     """The rigid or affine 4×4 map from CBCT points to CT points. Many starts compete; fewer survive each level."""
     coarsest, coarse, fine = levels[:3]
-    poses = [np.eye(4), *search(coarse, affine=False, count=10)]
+    poses = [np.eye(4), *search(coarse, turns(), count=14)]
     if affine:
-        stretched = [refine(coarsest, pose, affine=True, steps=30) for pose in search(coarsest, affine=True, count=16)]
-        poses += _best(coarse, stretched, 4)
-    poses = _best(fine, [refine(coarse, pose, affine=affine, steps=25 if affine else 10) for pose in poses], 3)
-    poses = _best(fine, [refine(fine, pose, affine=affine, bony=not affine, steps=6) for pose in poses], 1)
-    return refine(fine, poses[0], affine=affine, bony=not affine, steps=40)
+        starts = search(coarsest, stretches(), count=20)
+        poses += _best(coarse, [refine(coarsest, pose, affine=True, steps=30) for pose in starts], 5, 0.0)
+    mild, strong = (0.0, 0.0) if affine else (_BONE_EMPHASIS / 10, _BONE_EMPHASIS)
+    poses = [refine(coarse, pose, affine=affine, emphasis=mild, steps=25 if affine else 8) for pose in poses]
+    poses = [refine(fine, pose, affine=affine, emphasis=strong, steps=5) for pose in _best(fine, poses, 3, strong)]
+    # One vertebra is much like the next, so look along the spine again now that the rotation is known.
+    best = _best(fine, poses, 1, strong)
+    rivals = distinct(best + search(fine, [best[0][:3, :3]], count=3), fine.grid, 3, 10.0)[1:]
+    best += [refine(fine, pose, affine=affine, emphasis=strong, steps=5) for pose in rivals]
+    return refine(fine, _best(fine, best, 1, strong)[0], affine=affine, emphasis=strong, steps=40)
 
 
-def _best(level: Level, poses: list[np.ndarray], count: int) -> list[np.ndarray]:
-    points = level.grid.points(level.field.device)
-    ranked = sorted(poses, key=lambda pose: -level.similarity(transform_points(pose, points), bony=True))
-    return distinct(ranked, level.grid, count, 4.0)
+def _best(level: Level, poses: list[np.ndarray], count: int, emphasis: float) -> list[np.ndarray]:
+    poses = distinct(poses, level.grid, len(poses), 3.0)
+    return sorted(poses, key=lambda pose: -level.similarity(Alignment(pose), emphasis))[:count]
 
 
-def refine(level: Level, pose: np.ndarray, *, affine: bool = False, bony: bool = False, steps: int = 20) -> np.ndarray:
+def refine(
+    level: Level, pose: np.ndarray, *, affine: bool = False, emphasis: float = 0.0, steps: int = 20
+) -> np.ndarray:
     """The nearest optimum to `pose`."""
     grid = level.grid
     points = grid.points(level.field.device)
@@ -41,7 +48,7 @@ def refine(level: Level, pose: np.ndarray, *, affine: bool = False, bony: bool =
     basis = np.eye(12) if affine else _rigid_basis()
     inside = level.field.flatten().nonzero()[:, 0]
     for _ in range(steps):
-        terms = level.linearize(transform_points(pose, points), bony=bony)
+        terms = level.linearize(Alignment(pose), emphasis)
         root = terms.weight.flatten()[inside].sqrt()
         gradient = to_world @ terms.gradient.flatten(1)[:, inside] * root
         design = (gradient[:, None] * levers).flatten(0, 1)

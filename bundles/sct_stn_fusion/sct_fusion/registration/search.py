@@ -1,40 +1,66 @@
 """Starting poses, from the correlation of the two images at every shift. Their origins play no part."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from nibabel.affines import from_matvec
 from scipy.fft import next_fast_len
 from scipy.spatial.transform import Rotation
 
-from cbctkit.geometry import Alignment, Grid
+from cbctkit.geometry import Grid
 from cbctkit.images import Volume, resample
+from sct_fusion.preparation import box_round, occupied
 from sct_fusion.registration.level import Level, equalized, high_pass
 
-_PEAKS_PER_SHAPE = 3
+_PEAKS = 3  # for each shape
 _SAME_POSE_MM = 15.0
+_BONE_EMPHASIS = 20.0
 
 
-def search(level: Level, *, affine: bool, count: int) -> list[np.ndarray]:
-    """Up to `count` different 4×4 maps from CBCT points to CT points, the most promising first."""
-    template = level.cbct.with_data(equalized(high_pass(level.cbct.data, level.field)))
-    ct = level.ct.with_data(equalized(high_pass(level.ct.data, torch.ones_like(level.ct.data, dtype=torch.bool))))
-    spacing_mm = float(level.grid.spacing_mm.max())
-    room_mm = np.ptp(ct.grid.corners_mm, axis=0) + np.ptp(level.grid.corners_mm, axis=0)
-    canvas = Grid.centered([next_fast_len(int(count)) for count in room_mm / spacing_mm + 2], spacing_mm)
-    scene = resample(ct, canvas, Alignment(_translation(ct.grid.center_mm)), fill=0, antialias=False).data
-    spectra = torch.fft.rfftn(torch.stack([scene, scene.square()]), dim=(1, 2, 3))
-    field = Volume(level.field, level.grid)
+def turns() -> list[np.ndarray]:
+    """Rotations (3×3) within refining distance of any turn of up to 15° about each axis; none comes first."""
+    return list(Rotation.from_rotvec(list(itertools.product((0, -10, 10), repeat=3)), degrees=True).as_matrix())
 
-    found = []
-    for linear in _shapes(affine):
-        to_canvas = linear @ _translation(-level.grid.center_mm)
-        placed = torch.stack([_placed(image, to_canvas, canvas) for image in (template, field)])
-        products = spectra * torch.fft.rfftn(placed, dim=(1, 2, 3)).conj()
-        overlap, energy = torch.fft.irfftn(products, s=canvas.shape, dim=(1, 2, 3))
-        scores = overlap / (placed[0].norm() * (energy + 0.1 * energy.max()).sqrt() + 1e-6)
-        for score, shift in _peaks(scores):
-            found.append((score, _translation(ct.grid.center_mm + shift * spacing_mm) @ to_canvas))
+
+def stretches() -> list[np.ndarray]:
+    """Scalings (3×3) from a half to one and a half along each axis, with rolls; none comes first."""
+    rolls = Rotation.from_rotvec([(0, 0, 0), (0, 0, -15), (0, 0, 15)], degrees=True).as_matrix()
+    return [np.diag(factors) @ roll for factors in itertools.product((1, 0.6, 0.78, 1.3), repeat=3) for roll in rolls]
+
+
+def search(level: Level, shapes: Sequence[np.ndarray], *, count: int) -> list[np.ndarray]:
+    """Up to `count` different 4×4 maps from CBCT points to CT points, each a shift after one of `shapes` (3×3)."""
+    lattice = Grid.centered(1, float(level.grid.spacing_mm.max()))
+    scene_grid = box_round(lattice, occupied(level.ct.with_data(level.ct.data > -800)).corners_mm, 1)
+    detail = equalized(high_pass(level.ct.data, torch.ones_like(level.ct.data, dtype=torch.bool)))
+    scene = _on(scene_grid, detail, level.ct.grid)
+    importance = _on(scene_grid, 1 + _BONE_EMPHASIS * level.bone, level.ct.grid)
+    template = equalized(high_pass(level.cbct.data, level.field))
+    placed = [level.grid.moved(from_matvec(shape, -shape @ level.grid.center_mm)) for shape in shapes]
+    reach = np.ceil(np.abs(placed[0].corners_mm).max(axis=0) / lattice.spacing_mm).astype(int)
+    size = [next_fast_len(int(voxels), real=True) for voxels in scene_grid.shape + reach]
+
+    def correlate(spectrum: torch.Tensor, image: torch.Tensor, grid: Grid) -> torch.Tensor:
+        """At [i, j, k], the sum of the products when the image's centre lies on that voxel of the scene."""
+        box = box_round(lattice, grid.corners_mm)
+        first = np.round(box.corners_mm[0] / lattice.spacing_mm).astype(int)
+        sums = torch.fft.irfftn(spectrum * torch.fft.rfftn(_on(box, image, grid), size).conj(), size)
+        return sums.roll((-first).tolist(), (0, 1, 2))
+
+    def energy(in_scene: torch.Tensor, in_template: torch.Tensor) -> torch.Tensor:
+        sums = correlate(torch.fft.rfftn(in_scene, size), in_template, placed[0]).clamp(min=0)
+        return sums + 0.15 * sums.max() + 1e-6
+
+    norm = (energy(importance * scene**2, level.field.float()) * energy(importance, template**2)).rsqrt()
+    spectrum, found = torch.fft.rfftn(importance * scene, size), []
+    for shape, grid in zip(shapes, placed, strict=True):
+        scores = correlate(spectrum, template, grid) * norm / abs(np.linalg.det(shape)) ** 0.5
+        for score, voxel in _peaks(scores):
+            voxel = (voxel + reach // 2) % size - reach // 2  # the room beyond the scene serves both of its ends
+            center_mm = scene_grid.voxel_to_world[:3] @ np.append(voxel, 1)
+            found.append((score, from_matvec(shape, center_mm - shape @ level.grid.center_mm)))
     return distinct([pose for _, pose in sorted(found, key=lambda entry: -entry[0])], level.grid, count, _SAME_POSE_MM)
 
 
@@ -50,34 +76,16 @@ def distinct(poses: list[np.ndarray], grid: Grid, count: int, tolerance_mm: floa
     return kept
 
 
-def _shapes(affine: bool) -> list[np.ndarray]:
-    """The rotations, and for `affine` the stretches, under which shifts are tried."""
-    turns_deg = 12.0 * np.concatenate([np.zeros((1, 3)), np.eye(3), -np.eye(3)])
-    linear = list(Rotation.from_rotvec(turns_deg, degrees=True).as_matrix())
-    if affine:
-        stretches = [np.diag(factors) for factors in itertools.product((0.6, 0.8, 1.0, 1.3), repeat=3)]
-        rolls = Rotation.from_rotvec([(0, 0, -15), (0, 0, 0), (0, 0, 15)], degrees=True).as_matrix()
-        linear += [roll @ stretch for stretch in stretches for roll in rolls]
-    return [np.block([[matrix, np.zeros((3, 1))], [np.eye(4)[3]]]) for matrix in linear]
-
-
-def _placed(image: Volume, to_canvas: np.ndarray, canvas: Grid) -> torch.Tensor:
-    moved = Volume(image.data, image.grid.moved(to_canvas))
-    return resample(moved, canvas, fill=0, antialias=False).data
+def _on(target: Grid, data: torch.Tensor, grid: Grid) -> torch.Tensor:
+    return resample(Volume(data, grid), target, fill=0, antialias=False).data
 
 
 def _peaks(scores: torch.Tensor) -> list[tuple[float, np.ndarray]]:
-    """The highest local maxima of a circular correlation, with their shifts in voxels."""
-    highest = scores
-    for axis in range(3):
-        highest = torch.maximum(highest, torch.maximum(highest.roll(1, axis), highest.roll(-1, axis)))
-    values, flat = (scores * (scores == highest)).flatten().topk(_PEAKS_PER_SHAPE)
-    shape = np.array(scores.shape)
-    shifts = (np.stack(np.unravel_index(flat.cpu().numpy(), scores.shape), axis=1) + shape // 2) % shape - shape // 2
-    return list(zip(values.tolist(), shifts, strict=True))
-
-
-def _translation(shift_mm: np.ndarray) -> np.ndarray:
-    matrix = np.eye(4)
-    matrix[:3, 3] = shift_mm
-    return matrix
+    """The highest values that are over two voxels apart, with their indices."""
+    values, flat = scores.flatten().topk(min(60, scores.numel()))
+    voxels = np.stack(np.unravel_index(flat.cpu().numpy(), scores.shape), axis=1)
+    peaks: list[tuple[float, np.ndarray]] = []
+    for value, voxel in zip(values.tolist(), voxels, strict=True):
+        if len(peaks) < _PEAKS and all(np.abs(voxel - other).max() > 2 for _, other in peaks):
+            peaks.append((value, voxel))
+    return peaks

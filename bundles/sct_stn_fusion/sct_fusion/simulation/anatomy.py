@@ -50,7 +50,7 @@ class Day:
             (self.add_lesion, 0.5, 3),
             (self.add_lung_lesion, 0.5, 3),
             (self.add_gas, 0.8, 6),
-            (self.add_implant, 0.4, 4),
+            (self.add_implant, 0.55, 5),
             (self.change_outline, 0.35, 1),
         ):
             for _ in range(self.rng.integers(1, most + 1) if self.rng.random() < chance else 0):
@@ -58,7 +58,7 @@ class Day:
 
     def change_contrast(self) -> None:
         """Contrast agent washes out of, or into, the organs that are brighter than muscle."""
-        gain = (self.rng.uniform(-0.9, 0.7) + 0.4 * random_field(self.rng, self.grid, 80)[0]).clamp(-1, 1.5)
+        gain = (self.rng.uniform(-1.2, 1.0) + 0.6 * random_field(self.rng, self.grid, 80)[0]).clamp(-1, 2.5)
         enhancement = (smooth(self.hu, 0.7) - 40).clamp(0, 250)
         self.hu += gain * enhancement * smooth((self.body & ~self.near_bone).float(), 1.0) ** 2
 

@@ -28,6 +28,14 @@ class SimulatedPair:
     truth: Volume
     to_today: Alignment
 
+    @property
+    def alignment(self) -> Alignment:
+        """The true map from CBCT points to planning CT points."""
+        grid = self.cbct.grid.with_spacing(5)
+        points = grid.points()
+        moved = transform_points(self.to_today.matrix, self.to_today.inverse_points(points))
+        return Alignment(np.linalg.inv(self.to_today.matrix), (moved - points).movedim(-1, 0), grid)
+
 
 def posed(rng: np.random.Generator, ct: Volume, protocol: Protocol, *, augment: bool = False) -> Volume:
     """`ct` (HU) with a point in the patient at the origin. `augment` also mirrors, turns and scales the patient."""

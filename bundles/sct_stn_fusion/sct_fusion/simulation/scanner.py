@@ -23,6 +23,7 @@ class Protocol:
     diameter_mm: float = 260.0
     height_mm: float = 160.0
     voxel_mm: tuple[float, float, float] = (2.0, 2.0, 2.5)
+    pixel_mm: float = 1.6  # at the isocentre
     physics: Physics = Physics(photons=2e5, scatter=0.1, beam_hardening=0.15)  # noqa: RUF009 (frozen)
     shading: float = 1.0
 
@@ -34,9 +35,8 @@ class Protocol:
     @property
     def trajectory(self) -> Trajectory:
         width_mm = 1.02 * self.diameter_mm / (1 + 2 * _HALF_FAN_OFFSET * (self.orbit == "offset-detector"))
-        pitch_mm = self.voxel_mm[0]
-        shape = np.ceil(np.array([self.height_mm / (1 - self.diameter_mm / 2000), width_mm]) / pitch_mm) + 2
-        return make_orbit(self.orbit, Scanner(tuple(shape.astype(int)), 1.5 * pitch_mm), self.views)
+        shape = np.ceil(np.array([self.height_mm / (1 - self.diameter_mm / 2000), width_mm]) / self.pixel_mm) + 2
+        return make_orbit(self.orbit, Scanner(tuple(shape.astype(int)), 1.5 * self.pixel_mm), self.views)
 
     def field(self, grid: Grid) -> torch.Tensor:
         """The mask of the voxels of `grid` that are in the field."""
@@ -51,7 +51,7 @@ def draw_protocol(rng: np.random.Generator, height_mm: float) -> Protocol:
     in_plane_mm = rng.uniform(1.7, 2.3) if rng.random() < 0.7 and not wide else rng.uniform(2.0, 3.3)
     fewest_views = 48 if orbit == "offset-detector" else 16
     physics = Physics(
-        photons=log_uniform(rng, 5e4, 2e6),
+        photons=log_uniform(rng, 1e5, 4e6),
         electronic_noise=rng.uniform(0, 8),
         scatter=0.25 * rng.random() ** 2,
         beam_hardening=rng.uniform(0, 0.2),
@@ -64,6 +64,7 @@ def draw_protocol(rng: np.random.Generator, height_mm: float) -> Protocol:
         diameter_mm=rng.uniform(380, 460) if wide else rng.uniform(200, 290),
         height_mm=height_mm,
         voxel_mm=(in_plane_mm, in_plane_mm, rng.uniform(2, 3.3) if rng.random() < 0.85 else rng.uniform(3.3, 5)),
+        pixel_mm=in_plane_mm * rng.uniform(0.6, 1),
         physics=physics,
         shading=rng.uniform(0, 1.4) if rng.random() < 0.8 else 0.0,
     )
@@ -77,9 +78,9 @@ def scan_patient(rng: np.random.Generator, patient: Volume, protocol: Protocol, 
     if later is not None:
         data.append(acquire(later, trajectory[cut:], protocol.physics, seed + 1))
     scan = Scan(torch.cat([part.data for part in data]), trajectory)
-    window = str(rng.choice(["ramp", "shepp-logan", "hann"], p=[0.45, 0.35, 0.2]))
+    window = str(rng.choice(["ramp", "shepp-logan", "hann"], p=[0.45, 0.4, 0.15]))
     density = fdk(scan, grid, window=window).to_hu().data / 1000 + 1
-    if rng.random() < 0.3:  # as after resampling to another grid
+    if rng.random() < 0.25:  # as after resampling to another grid
         density = smooth(density, rng.uniform(0.3, 0.65))
     density = _shaded(rng, density, protocol)
     if rng.random() < 0.6:
@@ -104,10 +105,12 @@ def _shaded(rng: np.random.Generator, density: torch.Tensor, protocol: Protocol)
     ring_mm = radius_mm - rng.uniform(0.3, 1) * protocol.diameter_mm / 2
     gain += rng.normal(0, 0.06) * side() * torch.tanh(ring_mm / 3) * torch.exp(-ring_mm.abs() / 20)
     density = density * torch.exp(strength * gain)
-    if rng.random() < 0.6:
-        rim = rng.uniform(0.2, 1.2) * side() * torch.exp(-depth_mm / log_uniform(rng, 4, 22))
-        density = density + strength * rim * smooth(density.clamp(0, 1), rng.uniform(1, 20) / grid.spacing_mm)
-    if rng.random() < 0.5:
-        fade = rng.uniform(0.3, 1) * side() * torch.exp(-((depth_mm / log_uniform(rng, 3, 20)) ** rng.uniform(1, 2)))
-        density = density * (1 - min(1.5 * strength, 1) * fade)
+    # Where the wall cuts the patient, the scanner's guess at the rest of them is too small or too large.
+    at_wall = density.clamp(0, 1) * (depth_mm > 0) * (depth_mm < 12)
+    cut = (4 * smooth(at_wall, rng.uniform(8, 25) / grid.spacing_mm)).clamp(max=1)
+    cut = cut.maximum(smooth(cut, 20 / grid.spacing_mm).mul(2).clamp(max=1))
+    for sign, chance in ((1, 0.6), (-1, 0.6)):
+        if rng.random() < chance:
+            profile = torch.exp(-((depth_mm / log_uniform(rng, 5, 25)) ** rng.uniform(0.8, 1.8)))
+            density = density + sign * strength * rng.uniform(0.3, 1.8) * side() * profile * cut
     return density
