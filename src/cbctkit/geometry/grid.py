@@ -82,6 +82,11 @@ class Grid:
         )
         return (i[:, None] + j + affine[:, 3])[:, :, None] + k
 
+    def index_bounds(self, points_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest fractional voxel index of world points (..., 3)."""
+        indices = points_mm.reshape(-1, 3) @ self.world_to_voxel[:3, :3].T + self.world_to_voxel[:3, 3]
+        return indices.min(axis=0), indices.max(axis=0)
+
     def matches(self, other: "Grid") -> bool:
         """Whether both hold the same voxels, to a hundredth of one."""
         tolerance_mm = 0.01 * self.spacing_mm.min()

@@ -53,14 +53,14 @@ def _crossing(at_zero, slope, count):
 
 @triton.jit
 def trace_rays(
-    volume, rays, views, projections, slices, height, width, rows, columns, plane_size,
+    volume, rays, view_numbers, projections, slices, height, width, rows, columns, plane_size,
     WINS_DOWN: tl.constexpr, WINS_ACROSS: tl.constexpr, TRANSPOSE: tl.constexpr,
     CHANNELS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Joseph's method for a tile of 32-pixel lines, and for the rays that are steepest along the volume's first axis."""
     tiles_across, tiles_down = tl.cdiv(columns, 32), tl.cdiv(rows, TILE // 32)
     tile = tl.program_id(0)
-    view = tl.load(views + tile // (tiles_across * tiles_down))
+    view = tl.load(view_numbers + tile // (tiles_across * tiles_down))
     row = tile // tiles_across % tiles_down * (TILE // 32) + tl.arange(0, TILE) // 32
     column = tile % tiles_across * 32 + tl.arange(0, TILE) % 32
     table, v, u = rays + view * 21, row.to(tl.float32), column.to(tl.float32)

@@ -11,7 +11,7 @@ from cbctkit.geometry import Gantry, Grid, Trajectory
 from cbctkit.images import Scan, Volume, resample
 from cbctkit.projection import Projector
 from cbctkit.solvers.field import default_grid, upright, within_field
-from cbctkit.solvers.setup import binned_to, survey
+from cbctkit.solvers.survey import binned_to, survey
 
 _NAME = "Geometry agrees with the data"
 _MOST_RESIDUAL = 0.15

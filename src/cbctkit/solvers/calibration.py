@@ -17,7 +17,6 @@ from cbctkit.solvers.setup import Setup
 
 _LEVELS = (28, 56, 112)  # voxels along the side of a cube of the same volume
 _ROUNDS = 7
-_OVERSHOOT = 1.5  # each view pulls the reconstruction towards itself, so plain steps fall short
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ def _fit(problem: Problem) -> tuple[np.ndarray, float]:
     for round_number in range(_ROUNDS):
         x = minimize_tv(problem, 3 if round_number else 8, strength=2.0, start=x)
         shift_steps, tilt_step = _gauss_newton(problem, Projector(problem.grid, problem.trajectory)(x))
-        shifts = _without_translation(shifts + _OVERSHOOT * shift_steps.clip(-1, 1), nominal)
+        shifts = _without_translation(shifts + shift_steps.clip(-1, 1), nominal)
         tilt += tilt_step
         problem = replace(problem, trajectory=_adjusted(nominal, shifts, tilt))
     return shifts, tilt
@@ -78,11 +77,12 @@ def _gauss_newton(problem: Problem, model: torch.Tensor) -> tuple[np.ndarray, fl
     def detail(images: torch.Tensor) -> torch.Tensor:  # scatter and shading must not count
         return smooth(images, (0, 0.7, 0.7)) - smooth(images, (0, 4, 4))
 
-    down, across = torch.gradient(detail(model), dim=(1, 2))
+    measured, model = detail(problem.data), detail(model)
+    down, across = torch.gradient((measured + model) / 2, dim=(1, 2))
     row, column = (torch.arange(count).to(model) - (count - 1) / 2 for count in model.shape[1:])
     aspect = float(np.divide(*problem.trajectory.pixel_mm))
     turning = down * column / aspect - across * row[:, None] * aspect
-    terms = torch.stack([across, down, turning, detail(problem.data - model)], dim=1)[..., 2:-2, 2:-2].flatten(2)
+    terms = torch.stack([across, down, turning, measured - model], dim=1)[..., 2:-2, 2:-2].flatten(2)
     products = (terms @ terms.mT).double().cpu().numpy()
     damping = 1e-3 * products[:, :2, :2].trace(axis1=1, axis2=2).mean() + 1e-30
     per_view = np.linalg.solve(products[:, :2, :2] + damping * np.eye(2), products[:, :2, 2:])

@@ -21,12 +21,14 @@ def minimize_tv(
     strength: float = 1.0,
     coarse_epochs: int = 0,
     start: torch.Tensor | None = None,
+    support: torch.Tensor | None = None,
     description: str = "TV",
 ) -> torch.Tensor:
     """The non-negative x that minimises ½ Σ residual² / variance + weight · Σ |∇x|.
 
     The weight is `strength` times a default that follows the noise in the image. With `coarse_epochs`, the start
-    is the solution at half the resolution. A `start` that is given is overwritten.
+    is the solution at half the resolution. A `start` that is given is overwritten. Where the mask `support` is
+    false, x keeps its start.
     """
     x = problem.zeros() if start is None else start
     if coarse_epochs and min(problem.grid.shape) >= 8:
@@ -42,6 +44,8 @@ def minimize_tv(
     ray_step = ray_load / full_load / float(problem.grid.size_mm.max())
     gradient = _GradientDual(x, problem.grid.spacing_mm, _GRADIENT_SHARE * ray_load)
     steps = load.mul_(ray_load / full_load).add_(_GRADIENT_SHARE * ray_load).reciprocal_()
+    if support is not None:
+        steps *= support
 
     ray_duals, pull, extrapolated = torch.zeros_like(problem.data), problem.zeros(), problem.zeros()
     random = np.random.default_rng(0)

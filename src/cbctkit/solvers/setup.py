@@ -12,14 +12,11 @@ import torch
 
 from cbctkit.geometry import Gantry, Grid
 from cbctkit.images import Scan, Volume, resample
-from cbctkit.progress import shown_by
 from cbctkit.projection import Projector
-from cbctkit.solvers.field import edge_levels, upright
-from cbctkit.solvers.primal_dual import minimize_tv
+from cbctkit.solvers.field import upright
 from cbctkit.solvers.problem import Problem
+from cbctkit.solvers.survey import binned_to, survey
 
-_SURVEY_VOXELS = 36**3
-_SURVEY_VIEWS = 32
 _OBJECT_LEVEL = 0.12  # of the typical attenuation
 _FINEST_VOXEL = 0.6  # in pixels at the isocentre; finer grids are interpolated
 
@@ -55,27 +52,6 @@ class Setup:
         return resample(Volume(x * self.typical_per_mm, self.working_grid, "1/mm"), self.grid, antialias=False)
 
 
-def binned_to(scan: Scan, grid: Grid) -> Scan:
-    """An upright scan with pixels binned to at most the size of the voxels, whose last axis is the rotation's."""
-    voxel_mm = np.array([grid.spacing_mm[2], grid.spacing_mm[:2].min()])
-    bins = np.clip(np.floor(voxel_mm / Gantry(scan.trajectory).pixel_mm + 0.05), 1, scan.trajectory.detector_shape)
-    return scan.binned(*bins.astype(int).tolist())
-
-
-def survey(scan: Scan, like: Grid) -> Volume:
-    """A coarse reconstruction of all that an upright scan's rays may cross, on a grid with the axes of `like`."""
-    scan = scan[:: max(len(scan) // _SURVEY_VIEWS, 1)]
-    gantry, peak = Gantry(scan.trajectory), max(float(scan.data.max()), 1e-12)
-    reach_mm = min(gantry.field_radius_mm * (1.1 + 1.5 * edge_levels(scan)[0]), 0.7 * gantry.depths_mm.min())
-    low, high = _index_bounds(like, np.stack([gantry.corner_points(-reach_mm), gantry.corner_points(reach_mm)]))
-    box = like.padded(-np.floor(low), np.ceil(high) + 1 - like.shape)
-    voxel_mm = max((math.prod(box.size_mm) / _SURVEY_VOXELS) ** (1 / 3), gantry.pixel_mm.max())
-    grid, guess = box.with_spacing(voxel_mm), peak / (2 * reach_mm)
-    with shown_by(None):
-        x = minimize_tv(Problem.of(binned_to(scan, grid), grid, guess), 12, strength=0.5)
-    return Volume(x * guess, grid, "1/mm")
-
-
 def typical_attenuation(volume: Volume) -> float:
     """The value that half of the object's mass lies below."""
     values = volume.data.flatten().sort().values
@@ -88,17 +64,12 @@ def _axis_last(grid: Grid, axis: np.ndarray) -> list[int]:
     return [other for other in range(3) if other != nearest] + [nearest]
 
 
-def _index_bounds(grid: Grid, points_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    indices = points_mm.reshape(-1, 3) @ grid.world_to_voxel[:3, :3].T + grid.world_to_voxel[:3, 3]
-    return indices.min(axis=0), indices.max(axis=0)
-
-
 def _enlarged(grid: Grid, rough: Volume, level: float) -> tuple[Grid, bool]:
     """`grid`, grown towards the object as far as a budget of voxels allows, and whether it now holds all of it."""
     points = rough.grid.points()[rough.data.cpu() > level].numpy()
     if not len(points):
         return grid, True
-    low, high = _index_bounds(grid, points)
+    low, high = grid.index_bounds(points)
     margin = 0.5 * rough.grid.spacing_mm / grid.spacing_mm
     needed = np.ceil(np.maximum([margin - low, high + margin + 1 - grid.shape], 0))
     voxels = math.prod(grid.shape)
