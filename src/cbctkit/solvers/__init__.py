@@ -1,7 +1,7 @@
 """Classical reconstruction. Every solver returns attenuation per mm."""
 
 from cbctkit.solvers.agreement import agreement_check, view_residuals
-from cbctkit.solvers.calibration import Calibration, calibrate
+from cbctkit.solvers.calibration import Calibration, calibrate, without_translation
 from cbctkit.solvers.cgls import cgls
 from cbctkit.solvers.fdk import fdk, fdk_check
 from cbctkit.solvers.field import coverage, default_grid, within_field
@@ -19,4 +19,5 @@ __all__ = [
     "tv",
     "view_residuals",
     "within_field",
+    "without_translation",
 ]

@@ -65,7 +65,7 @@ def _fit(problem: Problem) -> tuple[np.ndarray, float]:
     for round_number in range(_ROUNDS):
         x = minimize_tv(problem, 3 if round_number else 8, strength=2.0, start=x)
         shift_steps, tilt_step = _gauss_newton(problem, Projector(problem.grid, problem.trajectory)(x))
-        shifts = _without_translation(shifts + shift_steps.clip(-1, 1), nominal)
+        shifts = without_translation(shifts + shift_steps.clip(-1, 1), nominal)
         tilt += tilt_step
         problem = replace(problem, trajectory=_adjusted(nominal, shifts, tilt))
     return shifts, tilt
@@ -91,7 +91,7 @@ def _gauss_newton(problem: Problem, model: torch.Tensor) -> tuple[np.ndarray, fl
     return per_view[..., 1] - tilt * per_view[..., 0], tilt
 
 
-def _without_translation(shifts: np.ndarray, trajectory: Trajectory) -> np.ndarray:
+def without_translation(shifts: np.ndarray, trajectory: Trajectory) -> np.ndarray:
     """`shifts` less what a movement of the object would cause. A sideways offset is kept."""
     matrices = trajectory.world_to_pixel
     center = matrices @ np.append(Gantry(trajectory).isocenter_mm, 1)

@@ -1,0 +1,1 @@
+"""How the default method compares with the classical ones."""
