@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from trajectory_recon.consistency import correction
+from trajectory_recon.methods import reconstruct
+from trajectory_recon.network import UnrolledNetwork
+from trajectory_recon.stages import State
+from trajectory_recon.training.replay import Replay
+from trajectory_recon.training.scenes import Scene
+
+from cbctkit.errors import InputError
+from cbctkit.geometry import Grid, Scanner, make_orbit
+from cbctkit.images import Scan
+from cbctkit.metrics import psnr
+from cbctkit.projection import Projector
+from cbctkit.simulation import Physics, random_object, simulate, torso_phantom
+from cbctkit.solvers import tv
+from cbctkit.solvers.problem import Problem
+from cbctkit.workflows import load_weights
+from cbctkit.workflows.muon import Muon
+
+WEIGHTS = Path(__file__).parents[2] / "bundles" / "trajectory_cbct_recon" / "models" / "model.pt"
+
+
+@pytest.fixture(scope="module")
+def network():
+    return load_weights(UnrolledNetwork(), WEIGHTS)
+
+
+@pytest.fixture(scope="module")
+def small():
+    return simulate(random_object(Grid.centered(24, 1), 5), orbit="saddle", views=16, physics=Physics(1e4))
+
+
+@pytest.mark.parametrize("orbit", ["wobble", "dual-circle"])
+def test_shipped_weights_beat_tv_on_a_phantom(network, orbit):
+    phantom = torso_phantom(Grid.centered((128, 96, 48), 2.8), seed=50)
+    scan, truth = simulate(phantom, orbit=orbit, views=24, physics=Physics(3e4), voxel_mm=5.6)
+    learned, classical = (
+        psnr(each(scan, truth.grid).data, truth.data, data_range=0.06) for each in (network.reconstruct, tv)
+    )
+    assert learned > max(classical + 1, 35)
+
+
+def test_result_follows_the_units_of_length_and_attenuation(network, small):
+    scan, truth = small
+    grow = np.diag([30, 30, 30, 1])
+    scaled = network.reconstruct(Scan(scan.data / 5, scan.trajectory.moved(grow)), truth.grid.moved(grow))
+    assert psnr(scaled.data * 150, network.reconstruct(scan, truth.grid).data) > 45
+
+
+def test_tiles_leave_no_seams(network):
+    torch.manual_seed(0)
+    estimate, change = torch.rand(130, 70, 9), 0.1 * torch.randn(130, 70, 9)
+    state = State(estimate, 0.01 + 0.1 * torch.rand_like(estimate), estimate.flip(0), 6 * torch.rand_like(estimate))
+    tiled = load_weights(UnrolledNetwork(memory_gb=0.02), WEIGHTS).advance(state, change).estimate
+    whole = network.advance(state, change).estimate
+    assert (tiled - whole).abs().max() < 0.02 * (whole - estimate).abs().max()  # bfloat16 rounding
+
+
+def test_correction_approaches_the_wiener_solution():
+    torch.manual_seed(0)
+    grid, trajectory = Grid.centered(5, 1), make_orbit("wobble", Scanner((7, 7), 1.5, 20, 30), 8)
+    matrix = Projector(grid, trajectory)(torch.eye(125).reshape(-1, 5, 5, 5)).flatten(1).T
+    data = matrix @ torch.randn(125) + torch.randn(len(matrix))
+    expected = matrix.T @ torch.linalg.solve(matrix @ matrix.T + 4 * torch.eye(len(matrix)), data)
+    problem = Problem(grid, trajectory, data.reshape(trajectory.shape), torch.full(trajectory.shape, 8.0))
+    found = correction(problem, problem.zeros(), torch.ones(grid.shape)).flatten()
+    assert (found - expected).norm() < 0.15 * expected.norm()
+
+
+def test_training_lowers_the_error_on_one_scene():
+    torch.manual_seed(0)
+    np.random.seed(0)
+    network, scene = UnrolledNetwork(stages=1), Scene([], seed=1, voxels=20**3)
+    objective = Replay(steps_per_scan=1000, memories=1, patches=1, patch_width=20, patch_height=20)
+    optimizer = Muon(network.parameters(), lr=0.004)
+    before = objective(network.eval(), scene)["loss"]
+    for _ in range(60):
+        objective(network.train(), scene)["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert objective(network.eval(), scene)["loss"] < before - 0.2
+
+
+def test_impossible_requests_are_refused(small):
+    scan, truth = small
+    for arguments, message in [
+        ({"scan": scan, "method": "fbp"}, "Choose from"),
+        ({"scan": scan}, "needs a network"),
+        ({"scan": scan[:1], "method": "tv"}, "at least 2 views"),
+        ({"scan": scan.with_data(-scan.data.abs()), "method": "tv"}, "no positive line integral"),
+        ({"scan": scan, "method": "fdk", "voxel_mm": 1e-3}, "past the limit"),
+        ({"scan": scan, "method": "fdk", "grid": Grid.centered(truth.grid.shape, 1, (0, 0, 900))}, "No ray crosses"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            reconstruct(**arguments)
