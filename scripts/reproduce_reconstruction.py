@@ -13,7 +13,7 @@ SCALES: dict[str, dict[str, dict[str, Any]]] = {
     "full": {"data": {}, "training": {}},
     "small": {
         "data": {"size": 32, "views": 32},
-        "training": {"epochs": 7, "objects_per_epoch": 400, "learning_rate": 1e-3, "schedule": "cosine"},
+        "training": {"epochs": 7, "objects_per_epoch": 400, "learning_rate": 2e-3, "schedule": "cosine"},
     },
     "smoke": {"data": {"size": 16, "views": 16}, "training": {"epochs": 1, "objects_per_epoch": 4}},
 }

@@ -29,7 +29,11 @@ def read_document(path: Path) -> Any:
         text = read_text(path)
         if path.suffix.lower() == ".json":
             return json.loads(text, object_pairs_hook=tuple)
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.BaseLoader)):
+        try:
+            events = list(yaml.parse(text, yaml.BaseLoader))
+        except yaml.MarkedYAMLError as error:
+            raise ValueError(f"{error.problem} in line {getattr(error.problem_mark, 'line', 0) + 1}") from error
+        if any(isinstance(event, yaml.AliasEvent) for event in events):
             raise InputError(f"{path} uses YAML aliases. Write the values out.")
         return _plain(yaml.compose(text, yaml.BaseLoader))
 
@@ -102,7 +106,7 @@ def _angles(values: dict[str, Any], views: int, path: Path) -> np.ndarray:
     given = values.keys() & {"angles", "arc", "step"}
     if len(given) > 1 or {"angles", "start"} <= values.keys():
         raise InputError(f"{path} must give angles_deg alone, or start_deg with one of arc_deg and step_deg.")
-    if any(np.size(values.get(name)) > 1 for name in ("start", "arc", "step", "views")):
+    if any(np.size(values.get(name, 0)) > 1 for name in ("start", "arc", "step", "views")):
         raise InputError(f"In {path} start, arc, step and views must each be one number.")
     if values.get("views", views) != views:
         raise InputError(f"{path} has {values['views'][0]:g} views but the scan has {views}. Check that they match.")

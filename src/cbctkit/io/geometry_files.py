@@ -13,8 +13,8 @@ from cbctkit.io.image_files import suffix_of
 from cbctkit.io.limits import reading
 from cbctkit.io.rtk import centered_panel, rtk_trajectory
 from cbctkit.io.stored import StoredImage
-from cbctkit.io.tables import Table, read_table
-from cbctkit.io.view_tables import meeting_point, table_trajectory, view_rows
+from cbctkit.io.tables import read_table
+from cbctkit.io.view_tables import meeting_point, named_columns, table_trajectory, view_rows
 
 
 def placed_by_header(parameters: np.ndarray, stored: StoredImage, pixel_mm: np.ndarray | None) -> Trajectory:
@@ -27,8 +27,8 @@ def placed_by_header(parameters: np.ndarray, stored: StoredImage, pixel_mm: np.n
 
 
 def _header_panel(stored: StoredImage) -> np.ndarray | None:
-    """The 2×3 map from (column, row, 1) to detector mm, unless the header is just a writer's default."""
-    if stored.voxel_to_world is None or np.array_equal(np.abs(stored.voxel_to_world), np.eye(4)):
+    """The 2×3 map from (column, row, 1) to detector mm."""
+    if stored.voxel_to_world is None:
         return None
     return (LPS_TO_RAS @ stored.voxel_to_world)[:2, [0, 1, 3]]
 
@@ -40,13 +40,13 @@ def read_trajectory(path: Path, stored: StoredImage, pixel_mm: np.ndarray | None
         document = read_document(path)
         if isinstance(document, tuple):
             panel = _header_panel(stored)
-            if pixel_mm is None and panel is not None:
+            if pixel_mm is None and panel is not None and not np.array_equal(np.abs(panel), np.eye(2, 3)):
                 pixel_mm = np.linalg.norm(panel[:, 1::-1], axis=0)
             return circle_trajectory(document, shape, pixel_mm, path)
         with reading(path, "a circle's keys or a list of views"):
-            table = Table(np.array(document, dtype=float))
+            table = np.array(document, dtype=float)
     else:
-        table = Table(read_numpy(path).astype(float)) if suffix_of(path) in NUMPY_SUFFIXES else read_table(path)
+        table = read_numpy(path).astype(float) if suffix_of(path) in NUMPY_SUFFIXES else read_table(path, named_columns)
     rows = view_rows(table, path)
     in_astra_order = shape[0] != len(rows) == shape[1] and stored.voxel_to_world is None
     return table_trajectory(rows, shape[::2] if in_astra_order else shape[1:], pixel_mm, path)

@@ -54,4 +54,6 @@ def reading(path: Path | str, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
-        raise InputError(f"Cannot read {path} as {kind}: {cause}. Check that the file is complete.") from error
+        raise InputError(
+            f"Cannot read {path} as {kind}: {cause}. Check that the file is complete and well formed."
+        ) from error

@@ -87,7 +87,7 @@ def write_metaimage(array: np.ndarray, affine: np.ndarray, path: Path, *, unit: 
         "TransformMatrix": direction.T,
         "Offset": origin,
         "ElementSpacing": spacing,
-        "DimSize": array.shape[::-1],
+        "DimSize": np.flip(array.shape),
     }
     lines = ["ObjectType = Image", "NDims = 3", "BinaryData = True", "BinaryDataByteOrderMSB = False"]
     lines += [f"{key} = {' '.join(f'{value:.17g}' for value in np.ravel(values))}" for key, values in vectors.items()]

@@ -1,5 +1,7 @@
 """NRRD images, through SimpleITK."""
 
+import gzip
+import math
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +19,20 @@ def read_nrrd(path: Path) -> StoredImage:
     with reading(path, "NRRD"):
         reader.ReadImageInformation()
         shape = volume_shape(reader.GetSize(), path, channels=reader.GetNumberOfComponents())
+        _verify_checksum(path, 8 * math.prod(shape))
         image = reader.Execute()
     affine = itk_affine(image.GetOrigin(), image.GetSpacing(), np.array(image.GetDirection()))
     unit = image.GetMetaData(UNIT_KEY) if image.HasMetaDataKey(UNIT_KEY) else None
     return StoredImage(sitk.GetArrayFromImage(image).reshape(shape[::-1]), LPS_TO_RAS @ affine, unit)
+
+
+def _verify_checksum(path: Path, most_bytes: int) -> None:
+    """ITK stops short of a gzip stream's end, and so takes damaged data for good."""
+    with path.open("rb") as file:
+        header, found, _ = file.read(2**20).partition(b"\n\n\x1f\x8b")
+        if found and b"encoding: gz" in header:
+            file.seek(len(header) + 2)
+            gzip.GzipFile(fileobj=file).seek(most_bytes + 1)
 
 
 def write_nrrd(array: np.ndarray, affine: np.ndarray, path: Path, *, unit: str | None = None) -> None:

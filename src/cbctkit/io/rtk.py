@@ -52,7 +52,8 @@ def read_rtk_parameters(path: Path) -> np.ndarray:
         root = ElementTree.fromstring(text)
         if root.tag != _ROOT or root.get("version") not in ("2", "3"):
             raise InputError(f"{path} must be an {_ROOT} of version 2 or 3, but is <{root.tag} {root.attrib}>.")
-        current, views, matrices = np.zeros(len(FIELDS)), [], {}
+        views: list[np.ndarray] = []
+        current, matrices = np.zeros(len(FIELDS)), {}
         for child in root:
             is_view = child.tag.lower() == "projection"
             for element in child if is_view else [child]:

@@ -20,7 +20,7 @@ from cbctkit.io.image_files import suffix_of, write_image
 from cbctkit.io.limits import existing, read_text
 from cbctkit.io.positions import in_patient_frame
 from cbctkit.io.rtk import centered_panel, read_rtk_parameters, rtk_parameters, write_rtk_parameters
-from cbctkit.io.stored import StoredImage
+from cbctkit.io.stored import StoredImage, as_float32
 from cbctkit.io.vendor import VENDOR_SUFFIXES, read_vendor_parameters, read_vendor_projections
 from cbctkit.io.view_tables import write_cone_vectors
 from cbctkit.io.volumes import warn_of
@@ -59,7 +59,7 @@ def open_scan(
     trajectory = _trajectory(geometry, files, stored, _pitch(pixel_mm))
     array, checks = _in_view_order(stored, trajectory)
     if array.dtype.kind == "f":
-        array = np.require(array, np.float32, "CW")
+        array = as_float32(array)
         require_finite(torch.from_numpy(array), "the projections")
     if is_vendor:
         array -= 0 if flat is None else _field(flat, array.shape)
@@ -71,7 +71,7 @@ def open_scan(
     checks += check_trajectory(trajectory)
     if patient_position is not None:
         trajectory = in_patient_frame(trajectory, patient_position)
-    return ScanFile(Scan(torch.from_numpy(np.require(array, np.float32, "CW")), trajectory), checks)
+    return ScanFile(Scan(torch.from_numpy(as_float32(array)), trajectory), checks)
 
 
 def read_scan(projections: str | Path, geometry: str | Path, **options: Any) -> Scan:

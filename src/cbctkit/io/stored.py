@@ -41,10 +41,17 @@ def volume_shape(shape: Sequence[int], path: Path, *, channels: int = 1) -> tupl
     return counts[:3]
 
 
+def as_float32(array: np.ndarray) -> np.ndarray:
+    """Contiguous and writable, as PyTorch needs it; copied only if it must be."""
+    return np.require(array, np.float32, ["C", "W"])
+
+
 def reversed_axes(data: torch.Tensor) -> torch.Tensor:
-    """A contiguous (k, j, i) copy of (i, j, k). Two plain transposes are three times as fast as one permutation."""
-    i, j, k = data.shape
-    return data.reshape(i, -1).T.contiguous().reshape(j, k, i).transpose(0, 1).contiguous()
+    """A contiguous (k, j, i) copy of (i, j, k). Transposing plane by plane stays in the cache, and is much faster."""
+    result = data.new_empty(data.shape[::-1])
+    for target, plane in zip(result.unbind(1), data.unbind(1), strict=True):
+        target.copy_(plane.contiguous().T.contiguous())
+    return result
 
 
 def itk_affine(origin: ArrayLike, spacing: ArrayLike, direction: np.ndarray) -> np.ndarray:

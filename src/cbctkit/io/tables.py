@@ -2,7 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,51 +10,48 @@ import numpy as np
 from cbctkit.errors import InputError
 from cbctkit.io.limits import read_text, reading
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #REF!
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    """`values` is (rows, columns). `header` is the last line of as many names above them, in lower case, if any."""
+def read_table(path: Path, pick: Callable[[list[str]], list[int] | None]) -> np.ndarray:
+    """Numbers (rows, columns), separated by semicolons, tabs, commas or spaces; a comma may also be the decimal mark.
 
-    values: np.ndarray
-    header: list[str] | None = None
-
-
-def read_table(path: Path) -> Table:
-    """Cells are separated by semicolons, tabs, commas or spaces. With any but commas, a comma is the decimal mark.
-
-    Titles above the numbers, empty lines and `#` comments are skipped. Other text below the first row is an error.
+    Each line of text above the numbers is shown to `pick`, which may answer with the columns to read.
+    Empty lines and `#` comments are skipped. Other text among the numbers is an error.
     """
     with reading(path, "a table"):
-        lines = [line.partition("#")[0] for line in read_text(path).replace("\u2212", "-").splitlines()]
-        separator = _separator(lines)
-        rows: list[list[float]] = []
-        titles = [_cells(line.lstrip("# "), separator) for line in read_text(path).splitlines()[:1] if line[:1] == "#"]
+        lines = [_COMMENT.split(line, maxsplit=1) for line in read_text(path).replace("\u2212", "-").splitlines()]
+        separator = _separator([line[0] for line in lines])
+        columns: list[int] | None = None
+        rows: dict[int, list[str]] = {}
         for number, line in enumerate(lines, start=1):
-            cells = _cells(line, separator)
-            words = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
-            if not cells or (words and not rows and len(words) * 2 >= len(cells)):
-                titles.append(cells)
-            elif words:
-                raise InputError(f"Line {number} of {path} holds {words[0]!r} where a number belongs. Correct it.")
-            elif rows and len(cells) != len(rows[0]):
-                raise InputError(f"Line {number} of {path} has {len(cells)} numbers, but earlier ones {len(rows[0])}.")
-            else:
-                rows.append([float(cell.replace(",", ".")) for cell in cells])
+            cells = _cells(line[0], separator)
+            numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+            if not rows and 2 * numbers <= sum(map(bool, cells)):
+                columns = pick(cells or _cells(line[-1], separator)) or columns
+            elif cells:
+                rows[number] = cells if columns is None else [[*cells, ""][min(n, len(cells))] for n in columns]
     if not rows:
         raise InputError(f"{path} holds no row of numbers. Save it as UTF-8 text, with one row for each view.")
-    headers = [[name.lower() for name in cells] for cells in titles if 0 <= len(rows[0]) - len(cells) <= 1]
-    return Table(np.array(rows), headers[-1] if headers else None)
+    margin = min(next((n for n, cell in enumerate(cells) if cell), 0) for cells in rows.values())
+    width = len(next(iter(rows.values())))
+    for number, cells in rows.items():
+        if words := [cell for cell in cells[margin:] if not _NUMBER.fullmatch(cell)]:
+            raise InputError(f"Line {number} of {path} holds {words[0][:40]!r} where a number belongs. Correct it.")
+        if len(cells) != width:
+            raise InputError(f"Line {number} of {path} has {len(cells)} numbers, but the first row has {width}.")
+    return np.array([[float(cell.replace(",", ".")) for cell in cells[margin:]] for cells in rows.values()])
 
 
 def _separator(lines: list[str]) -> str:
     """The one that splits the last lines of digits into the most numbers."""
     sample = [line for line in lines if re.search(r"\d", line)][-5:]
 
-    def score(separator: str) -> int:
-        rows = [_cells(line, separator) for line in sample]
-        return sum(len(cells) * (-1 + 2 * all(map(_NUMBER.fullmatch, cells))) for cells in rows if len(cells) > 1)
+    def score(separator: str) -> float:
+        return sum(
+            1 if _NUMBER.fullmatch(cell) else -0.5 for line in sample for cell in _cells(line, separator) if cell
+        )
 
     return max(";\t,| ", key=score)
 
@@ -65,6 +62,4 @@ def _cells(line: str, separator: str) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
-    while cells and not cells[0]:
-        cells.pop(0)
     return cells

@@ -8,19 +8,13 @@ import numpy as np
 from cbctkit.errors import InputError
 from cbctkit.geometry import LPS_TO_RAS, Trajectory
 from cbctkit.io.output import output_file
-from cbctkit.io.tables import Table
 
 _VECTORS = {"source": "s|src|source", "detector": "d|det|detector(?:cent(?:er|re))?", "u": "u", "v": "v"}
 _COLUMNS = [f"{vector}_{axis}" for vector in _VECTORS for axis in "xyz"]
 
 
-def view_rows(table: Table, path: Path) -> np.ndarray:
+def view_rows(values: np.ndarray, path: Path) -> np.ndarray:
     """(views, 12), from one line for each view, three lines for each matrix, or an array (views, 3, 4)."""
-    values, header = table.values, table.header or []
-    if any(re.search(r"(?<![a-z])(cm|m|um|µm)\W*$", name) for name in header):
-        raise InputError(f"The header of {path} names another unit than mm. Convert its lengths to mm.")
-    if values.ndim == 2 and (order := _named_columns(header)):
-        return values[:, -len(header) :][:, order]
     if values.ndim == 2 and values.shape[1] == 13 and (np.diff(values[:, 0]) == 1).all():
         return values[:, 1:]
     is_stacked = values.ndim == 2 and values.shape[1] == 4 and len(values) % 3 == 0
@@ -31,8 +25,11 @@ def view_rows(table: Table, path: Path) -> np.ndarray:
     return values.reshape(-1, 12)
 
 
-def _named_columns(header: list[str]) -> list[int] | None:
-    names = [re.sub(r"[^a-z]|mm\W*$", "", name) for name in header]
+def named_columns(header: list[str]) -> list[int] | None:
+    """Where a header such as srcX, ..., dX, ..., vZ has the twelve columns of a cone_vec table."""
+    if sum(bool(re.search(r"(?<![a-z])(cm|m|um|µm)\W*$", name.lower())) for name in header) >= 3:
+        raise InputError("The geometry table's header names another unit than mm. Convert its lengths to mm.")
+    names = [re.sub(r"[^a-z]|mm\W*$", "", name.lower()) for name in header]
     patterns = [f"(?:{spellings}){axis}" for spellings in _VECTORS.values() for axis in "xyz"]
     found = [[index for index, name in enumerate(names) if re.fullmatch(pattern, name)] for pattern in patterns]
     return [indices[0] for indices in found] if all(len(indices) == 1 for indices in found) else None

@@ -14,7 +14,7 @@ from cbctkit.geometry import Grid
 from cbctkit.images import Unit, Volume
 from cbctkit.io.image_files import IMAGE_SUFFIXES, read_image, suffix_of, write_image
 from cbctkit.io.limits import existing
-from cbctkit.io.stored import reversed_axes
+from cbctkit.io.stored import as_float32, reversed_axes
 from cbctkit.io.units import with_unit
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def open_volume(path: str | Path, *, unit: Unit | None = None, series: str | int
         from cbctkit.io.dicom.series import read_series
 
         stored, dicom = read_series(path, series)
-    data = reversed_axes(torch.from_numpy(np.require(stored.array, np.float32, "CW")))
+    data = reversed_axes(torch.from_numpy(as_float32(stored.array)))
     declared = cast(Unit, stored.unit if stored.unit in get_args(Unit) else "arbitrary")
     try:
         volume = Volume(data, Grid(data.shape, cast(np.ndarray, stored.voxel_to_world)), declared)

@@ -29,7 +29,7 @@ class Case:
     views: int | None = None
 
     def load(self) -> tuple[Volume | None, Volume]:
-        return self.cbct and read_volume(self.cbct), read_volume(self.ct, unit="HU")
+        return read_volume(self.cbct) if self.cbct else None, read_volume(self.ct, unit="HU")
 
 
 def find_cases(dataset_dir: str | Path, views: Collection[int] | None = None) -> list[Case]:

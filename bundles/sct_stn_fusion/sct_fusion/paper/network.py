@@ -1,6 +1,7 @@
 """The spatial transformer and the U-Net (section 2)."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +50,7 @@ class UNet(nn.Module):
 
     def __init__(self, channels: int, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
         super().__init__()
-        style = {"act": "relu", "norm": "batch", "bias": False}
+        style: dict[str, Any] = {"act": "relu", "norm": "batch", "bias": False}
         pairs = list(pairwise(widths))
         self.first = TwoConv(3, channels, widths[0], **style)
         self.downs = nn.ModuleList(Down(3, fine, coarse, **style) for fine, coarse in pairs)
@@ -68,7 +69,7 @@ class UNet(nn.Module):
 
 
 class PaperNetwork(nn.Module):
-    """One of `VARIANTS`. `voxel_mm` and `downsampling` give the lattice of `synthesize`, and are saved with the weights."""
+    """One of `VARIANTS`. `voxel_mm` and `downsampling`, the lattice of `synthesize`, are saved with the weights."""
 
     lattice: torch.Tensor
 
@@ -82,7 +83,7 @@ class PaperNetwork(nn.Module):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, cbct: torch.Tensor, ct: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Images are (batch, 1, i, j, k) in `to_units`. Gives "sct", and with a transformer "affine" and "warped_ct"."""
+        """Images are (batch, 1, i, j, k) in `to_units`. Gives "sct"; a transformer adds "affine" and "warped_ct"."""
         outputs = {}
         if self.transformer is not None:
             outputs["affine"] = self.transformer(torch.cat([ct, cbct], dim=1))

@@ -87,7 +87,7 @@ class Protocol:
         return [subject for subject in subjects if subject.patient in chosen]
 
     def sample(self, subject: Subject, draw: int | None = None, device: torch.device | str = "cpu") -> dict[str, Any]:
-        """ "cbct", misaligned "ct", "target" (HU) and "mask", each (1, i, j, k); "affine" and the true "alignment" (4×4).
+        """Images (1, i, j, k): "cbct", misaligned "ct", "target" (HU), "mask". 4×4: "affine", the true "alignment".
 
         Without `draw`, the crop is central and the misalignment is the subject's own, whatever the model.
         """
@@ -124,7 +124,7 @@ def _volumes(subject: Subject, voxel_mm: float | None, downsampling: int, device
 
 
 def simulated_cbct(ct: Volume, grid: Grid, views: int, seed: int) -> Volume:
-    """FDK on `grid`, in HU, of a full circle with noise, scatter and beam hardening, projected at twice its fineness."""
+    """FDK on `grid`, in HU, of a circle with noise, scatter and beam hardening, projected on a grid twice as fine."""
     placement = np.eye(4)
     placement[:3, 3] = grid.center_mm
     trajectory = make_orbit("circle", fitted_scanner(grid), views).moved(placement)

@@ -45,8 +45,13 @@ class Scorer:
         images = self.images(source)
         truth = images.pop("Reference")
         return [
-            {"case": name_of(source), "method": method, "mse": mse(image, truth)}
-            | {score.__name__: score(image, truth, data_range=_DATA_RANGE) for score in (psnr, ssim)}
+            {
+                "case": name_of(source),
+                "method": method,
+                "mse": mse(image, truth),
+                "psnr": psnr(image, truth, data_range=_DATA_RANGE),
+                "ssim": ssim(image, truth, data_range=_DATA_RANGE),
+            }
             for method, image in images.items()
         ]
 

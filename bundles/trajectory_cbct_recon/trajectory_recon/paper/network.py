@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,20 +20,18 @@ Bridge = Callable[[torch.Tensor], torch.Tensor]
 
 
 class UNet(nn.Module):
-    """Double convolutions, max pooling and transposed convolutions. `bridges` act on the skips, finest first."""
+    """Double convolutions with batch norm; it starts by giving zero. `bridges` act on the skips, finest first."""
 
     def __init__(self, dimensions: int, channels: int, widths: Sequence[int]) -> None:
         super().__init__()
-        style = {"act": ("leakyrelu", {"negative_slope": 0.1, "inplace": True}), "norm": None, "bias": True}
+        style: dict[str, Any] = {"act": ("relu", {"inplace": True}), "norm": "batch", "bias": False}
         pairs = list(pairwise(widths))
         self.first = TwoConv(dimensions, channels, widths[0], **style)
         self.downs = nn.ModuleList(Down(dimensions, fine, coarse, **style) for fine, coarse in pairs)
         self.ups = nn.ModuleList(UpCat(dimensions, coarse, fine, fine, **style) for fine, coarse in reversed(pairs))
         self.last = (nn.Conv2d if dimensions == 2 else nn.Conv3d)(widths[0], 1, 1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Conv3d) and layer is not self.last and layer.bias is not None:
-                nn.init.kaiming_normal_(layer.weight, 0.1)
-                nn.init.zeros_(layer.bias)
+        for parameter in self.last.parameters():
+            nn.init.zeros_(parameter)
         self.layout = torch.channels_last if dimensions == 2 else torch.channels_last_3d
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 

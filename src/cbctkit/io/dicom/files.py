@@ -55,8 +55,8 @@ def dicom_files(path: Path) -> Iterator[list[DicomFile]]:
     with quietly():
         if path.is_dir():
             paths = sorted(file for file in path.rglob("[!.]*") if file.is_file())
-            yield _dicom_among([DicomFile(str(file), partial(file.open, "rb")) for file in paths], path)
-        elif (single := DicomFile(str(path), partial(path.open, "rb"))).is_dicom():
+            yield _dicom_among([DicomFile(str(file), partial(_opened, file)) for file in paths], path)
+        elif (single := DicomFile(str(path), partial(_opened, path))).is_dicom():
             yield [single]
         elif path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
             with reading(path, "a zip archive"):
@@ -65,6 +65,10 @@ def dicom_files(path: Path) -> Iterator[list[DicomFile]]:
                 yield _dicom_among(_members(archive, path), path)
         else:
             raise InputError(f"{path} is not DICOM, and its suffix is not that of NIfTI, MetaImage or NRRD.")
+
+
+def _opened(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _members(archive: zipfile.ZipFile, path: Path) -> list[DicomFile]:

@@ -72,7 +72,8 @@ def carried_structure_set(
     incomplete = []
     for roi in track(list(source.StructureSetROISequence), "Carrying contours"):
         number = int(roi.ROINumber)
-        drawing, contours, is_whole = drawings.get(number, Dataset()), [], False
+        contours: list[Dataset] = []
+        drawing, is_whole = drawings.get(number, Dataset()), False
         if roi.get("ReferencedFrameOfReferenceUID") == planning_ct.header.get("FrameOfReferenceUID"):
             contours, is_whole = _carried(drawing.get("ContourSequence", []), planning_ct, alignment, grid, images)
         incomplete += [] if is_whole else [str(number)]
