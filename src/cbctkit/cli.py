@@ -1,5 +1,7 @@
 """The `cbctkit` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -165,6 +167,8 @@ def pack(out: Out = Path("dist"), overwrite: Overwrite = False) -> None:
 
 def main() -> None:
     """Run a command. Bad input gets one line and a non-zero exit code."""
+    gc.set_threshold(50_000)  # collecting among PyTorch's many objects, on import and at exit, costs half a second
+    atexit.register(gc.freeze)
     try:
         status = app(standalone_mode=False)
     except typer.TyperException as error:

@@ -17,13 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
 each_bundle = pytest.mark.parametrize("configs", [RECON, FUSION], ids=["recon", "fusion"])
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-
 def test_the_runner_and_the_command_give_the_same_volume(cbctkit, scan_case, tmp_path):
     projections, geometry = str(scan_case / "projections.mha"), str(scan_case / "geometry.xml")
     config = str(RECON / "inference.json")

@@ -88,7 +88,6 @@ def assert_like_the_command(inputs, tmp_path_factory):
         assert found.get_data_dtype() == np.float32 and found.shape == expected.shape
         np.testing.assert_allclose(found.affine, expected.affine, atol=1e-3)
         difference, span = np.abs(found.get_fdata() - expected.get_fdata()), np.ptp(expected.get_fdata())
-        print(f"{bundle}: mean {difference.mean() / span:.1e} and at most {difference.max() / span:.1e} of the range")
         assert difference.mean() < 1e-4 * span and difference.max() < 1e-2 * span
 
     return check
@@ -98,6 +97,6 @@ def assert_like_the_command(inputs, tmp_path_factory):
 def short_training():
     """Options that make each bundle's training last seconds."""
     return {
-        "fusion": ["--epochs", 2, "--patches_per_epoch", 4, "--batch_size", 1, "--validate#dataset#pool", 1],
+        "fusion": ["--epochs", 2, "--patches_per_epoch", 4, "--batch_size", 1, "--validation_pairs", 1],
         "recon": ["--epochs", 2, "--steps_per_epoch", 4, "--scene_voxels", 20000],
     }

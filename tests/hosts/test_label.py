@@ -97,6 +97,7 @@ def test_wrong_weights_and_a_missing_geometry_are_errors(post, module_shell, inp
         ({}, "is missing"),
     ):
         assert post(f"infer/{RECON}?output=image", "-F", f"file=@{projections}", *params(**entries))[0] == 500
+        post("info/")  # the server logs an error after it has answered
         assert cause in (module_shell.folder / "server.log").read_text()
 
 

@@ -41,3 +41,17 @@ def test_inference_does_each_case_once(shell, bundles, inputs, assert_like_the_c
     for case in "abc":
         assert run.stdout.count(f"out/{case}/{product}") == 1
         assert_like_the_command(bundle, shell.folder / "out" / case / product)
+
+
+@pytest.mark.parametrize(
+    ("bundle", "options", "cases"),
+    [
+        ("fusion", "--phantoms [0,1,2] --draws 1 --alphas []", 3),
+        ("recon", "--settings saddle,objects --width 16 --objects 2 --object_size 12 --object_views 8", 3),
+    ],
+)
+def test_evaluation_scores_each_case_once(shell, bundles, bundle, options, cases):
+    run = torchrun(shell, "evaluation", [bundles[bundle] / "configs/evaluate.json"], *options.split())
+    with (shell.folder / "out/cases.csv").open() as file:
+        scored = [(row["case"], row["setting"]) for row in csv.DictReader(file) if row["method"] == "learned"]
+    assert len(scored) == len(set(scored)) == cases and run.stdout.count("Wrote out") == 1
