@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -202,6 +203,16 @@ def test_an_rtk_geometry_needs_the_pixels_place(files):
     for projections in (files[0], xml.with_name("p.mha")):
         with pytest.raises(InputError, match="--pixel-mm"):
             read_scan(projections, xml)
+
+
+@pytest.mark.parametrize("offset_mm", [0, 28.8])
+def test_rtks_matrices_lead_to_the_headers_mm(files, offset_mm):
+    folder = files[0].parent
+    scan = read_scan(files[0], write_geometry(folder, "rtk.xml", ANGLES, offset_mm), pixel_mm=PIXEL)
+    write_scan(scan, folder / "p.mha", folder / "g.xml")
+    (folder / "m.txt").write_text("".join(re.findall("<Matrix>([^<]*)", (folder / "g.xml").read_text())))
+    trajectory = read_scan(folder / "p.mha", folder / "m.txt").trajectory
+    np.testing.assert_allclose(trajectory.vectors, scan.trajectory.vectors, atol=1e-6)
 
 
 @pytest.mark.parametrize("orbit", ORBITS)

@@ -14,7 +14,7 @@ from cbctkit.io.limits import reading
 from cbctkit.io.rtk import centered_panel, rtk_trajectory
 from cbctkit.io.stored import StoredImage
 from cbctkit.io.tables import read_table
-from cbctkit.io.view_tables import meeting_point, named_columns, table_trajectory, view_rows
+from cbctkit.io.view_tables import is_well_inside, isocenter_pixel, named_columns, table_trajectory, view_rows
 
 
 def placed_by_header(parameters: np.ndarray, stored: StoredImage, pixel_mm: np.ndarray | None) -> Trajectory:
@@ -35,11 +35,10 @@ def _header_panel(stored: StoredImage) -> np.ndarray | None:
 
 def read_trajectory(path: Path, stored: StoredImage, pixel_mm: np.ndarray | None) -> Trajectory:
     """A circle's description, a cone_vec table or projection matrices, for the projections `stored`."""
-    shape = stored.array.shape
+    shape, panel = stored.array.shape, _header_panel(stored)
     if suffix_of(path) in (".yaml", ".yml", ".json"):
         document = read_document(path)
         if isinstance(document, tuple):
-            panel = _header_panel(stored)
             if pixel_mm is None and panel is not None and not np.array_equal(np.abs(panel), np.eye(2, 3)):
                 pixel_mm = np.linalg.norm(panel[:, 1::-1], axis=0)
             return circle_trajectory(document, shape, pixel_mm, path)
@@ -49,7 +48,7 @@ def read_trajectory(path: Path, stored: StoredImage, pixel_mm: np.ndarray | None
         table = read_numpy(path).astype(float) if suffix_of(path) in NUMPY_SUFFIXES else read_table(path, named_columns)
     rows = view_rows(table, path)
     in_astra_order = shape[0] != len(rows) == shape[1] and stored.voxel_to_world is None
-    return table_trajectory(rows, shape[::2] if in_astra_order else shape[1:], pixel_mm, path)
+    return table_trajectory(rows, shape[::2] if in_astra_order else shape[1:], pixel_mm, panel, path)
 
 
 def check_trajectory(trajectory: Trajectory) -> list[Check]:
@@ -61,13 +60,14 @@ def check_trajectory(trajectory: Trajectory) -> list[Check]:
     elif len(trajectory) >= 8 and np.median(steps_deg) > 25 and steps_deg.sum() > 4 * 360:
         messages.append(f"Successive views are {np.median(steps_deg):.0f}° apart. Were degrees given as radians?")
     if steps_deg.sum() > 30:
-        pixels = trajectory.world_to_pixel @ np.append(meeting_point(trajectory.sources, normals), 1)
-        pixel, counts = np.median(pixels[:, 1::-1] / pixels[:, 2:], axis=0), np.array(trajectory.detector_shape)
-        if counts.min() > 4 and (np.abs(pixel) < 0.51).all():
+        pixel = isocenter_pixel(trajectory.world_to_pixel)
+        if min(trajectory.detector_shape) > 4 and (np.abs(pixel) < 0.51).all():
             raise InputError(
                 "The isocentre projects onto the detector's corner. Give the projections' header its origin, or pass "
-                "--pixel-mm to centre the detector; projection matrices must map to pixel indices, not to mm."
+                "--pixel-mm to centre the detector. Without a header, projection matrices must lead to pixel indices."
             )
-        if ((pixel < -0.5) | (pixel > counts - 0.5)).any():
-            messages.append("The isocentre projects outside the detector. Check the offsets and the pixel size.")
+        if not is_well_inside(pixel, trajectory.detector_shape):
+            messages.append(
+                "The isocentre projects to the detector's edge or past it. Check the offsets and pixel size."
+            )
     return [Check("geometry", False, message) for message in messages]

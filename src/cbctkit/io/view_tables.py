@@ -36,14 +36,17 @@ def named_columns(header: list[str]) -> list[int] | None:
 
 
 def table_trajectory(
-    rows: np.ndarray, detector_shape: tuple[int, ...], pixel_mm: np.ndarray | None, path: Path
+    rows: np.ndarray, detector_shape: tuple[int, ...], pixel_mm: np.ndarray | None, panel: np.ndarray | None, path: Path
 ) -> Trajectory:
-    """The numbers tell which form they are: only one reading gives a rigid panel of rectangular pixels."""
+    """The numbers tell which form they are: only one reading gives a rigid panel of rectangular pixels.
+
+    `panel` is the map from (column, row, 1) to detector mm in the projections' header, if they have one.
+    """
     if not np.isfinite(rows).all():
         raise InputError(f"View {np.argwhere(~np.isfinite(rows))[0, 0]} of {path} holds NaN or infinity.")
     vectors, matrices = rows.reshape(-1, 4, 3), rows.reshape(-1, 3, 4)
     if not _is_panel(vectors) and (np.linalg.cond(matrices[:, :, :3]) < 1e12).all():
-        vectors = _matrix_vectors(matrices, detector_shape, pixel_mm)
+        vectors = _matrix_vectors(_to_pixels(matrices, detector_shape, panel), detector_shape, pixel_mm)
     if not _is_panel(vectors):
         raise InputError(
             f"{path} is neither a cone_vec table (source, detector centre, column step, row step) nor 3×4 projection "
@@ -63,12 +66,31 @@ def _is_panel(vectors: np.ndarray) -> bool:
     )
 
 
+def _to_pixels(matrices: np.ndarray, detector_shape: tuple[int, ...], panel: np.ndarray | None) -> np.ndarray:
+    """RTK's matrices lead to detector mm. They are known by where they put the isocentre if read as pixel indices."""
+    if panel is None or is_well_inside(isocenter_pixel(matrices), detector_shape):
+        return matrices
+    converted = np.linalg.inv(np.vstack([panel, [0, 0, 1]])) @ matrices
+    return converted if is_well_inside(isocenter_pixel(converted), detector_shape) else matrices
+
+
+def isocenter_pixel(matrices: np.ndarray) -> np.ndarray:
+    """The median (row, column) of the point that the views look at."""
+    pixels = matrices @ np.append(_meeting_point(matrices), 1)
+    return np.median(pixels[:, 1::-1] / pixels[:, 2:], axis=0)
+
+
+def is_well_inside(pixel: np.ndarray, detector_shape: tuple[int, ...]) -> bool:
+    share = (pixel + 0.5) / detector_shape
+    return bool((np.abs(share - 0.5) < np.maximum(0.49 - 1 / np.array(detector_shape), 0.25)).all())
+
+
 def _matrix_vectors(matrices: np.ndarray, detector_shape: tuple[int, ...], pixel_mm: np.ndarray | None) -> np.ndarray:
     """A matrix to (column, row) fixes the rays, but neither their sign nor how far along them the detector lies."""
     matrices = matrices / np.linalg.norm(matrices[:, 2, :3], axis=1)[:, None, None]
     pixel_to_ray = np.linalg.inv(matrices[:, :, :3])
     sources = -(pixel_to_ray @ matrices[:, :, 3:])[..., 0]
-    depths = matrices[:, 2] @ np.append(meeting_point(sources, matrices[:, 2, :3]), 1)
+    depths = matrices[:, 2] @ np.append(_meeting_point(matrices), 1)
     pitch_per_depth = np.linalg.norm(pixel_to_ray[:, :, 0], axis=1)
     pitch = 2 * np.median(np.abs(depths) * pitch_per_depth) if pixel_mm is None else pixel_mm[1]
     pixel_to_ray *= (np.sign(depths) * pitch / pitch_per_depth)[:, None, None]
@@ -76,10 +98,12 @@ def _matrix_vectors(matrices: np.ndarray, detector_shape: tuple[int, ...], pixel
     return np.stack([sources, centers, pixel_to_ray[:, :, 0], pixel_to_ray[:, :, 1]], axis=1)
 
 
-def meeting_point(points: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """The point nearest to the lines through `points` along unit `directions`; of many, the one nearest the origin."""
+def _meeting_point(matrices: np.ndarray) -> np.ndarray:
+    """The point nearest to the detector's normals through the sources; of many, the one nearest the origin."""
+    sources = -np.linalg.solve(matrices[:, :, :3], matrices[:, :, 3:])
+    directions = matrices[:, 2, :3] / np.linalg.norm(matrices[:, 2, :3], axis=1, keepdims=True)
     across = np.eye(3) - directions[:, :, None] * directions[:, None]
-    return np.linalg.lstsq(across.sum(axis=0), (across @ points[:, :, None]).sum(axis=0)[:, 0], rcond=1e-4)[0]
+    return np.linalg.lstsq(across.sum(axis=0), (across @ sources).sum(axis=0)[:, 0], rcond=1e-4)[0]
 
 
 def write_cone_vectors(trajectory: Trajectory, path: Path) -> None:
