@@ -29,7 +29,7 @@ def test_projection_matrices_send_pixels_to_their_own_index(orbit):
 
 
 def test_shifted_circle_has_the_papers_distances():
-    trajectory = make_orbit("shifted-circle", Scanner((8, 8), 1, 150, 600), 8)
+    trajectory = make_orbit("shifted-circle", Scanner((100, 100), 4.5, 150, 600), 8)
     assert np.allclose(np.linalg.norm(trajectory.sources[:, :2], axis=1), [150] * 4 + [160] * 4)
     assert np.allclose(trajectory.source_detector_mm, 600)
     assert np.ptp(trajectory.sources[:, 2]) == pytest.approx(20)

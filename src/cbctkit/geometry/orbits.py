@@ -93,16 +93,15 @@ def circle_plus_line(scanner: Scanner, views: int) -> Trajectory:
     return _joined(circle(scanner, views - line_views), scanner.at(0.0, height_mm=heights_mm))
 
 
-def shifted_circle(
-    scanner: Scanner, views: int, *, shift: float = 20 / 150, radius_ratio: float = 160 / 150
-) -> Trajectory:
+def shifted_circle(scanner: Scanner, views: int, *, radius_ratio: float = 160 / 150) -> Trajectory:
     """Two half circles of different radii, with a step along the axis between them, at 0° and 180° (Blum et al.).
 
-    With a source 150 mm from the isocentre the defaults are the paper's: radii of 150 and 160 mm, a 20 mm step.
-    The paper does not give the step's direction; here it is along the rotation axis.
+    With a source 150 mm from the isocentre this is the paper's orbit: radii of 150 and 160 mm and a 20 mm step, whose
+    direction the paper leaves open. The step is at most a fifth of the field's height, so the halves overlap.
     """
     radius_mm, second_half = scanner.source_isocenter_mm, _turn(views) >= 180
-    trajectory = scanner.at(_turn(views), height_mm=(second_half - 0.5) * shift * radius_mm)
+    step_mm = min(20 / 150 * radius_mm, scanner.field_mm[0] / 5)
+    trajectory = scanner.at(_turn(views), height_mm=(second_half - 0.5) * step_mm)
     vectors = trajectory.vectors.copy()
     vectors[second_half, :2] -= (radius_ratio - 1) * radius_mm * trajectory.normals[second_half, None]
     return Trajectory(scanner.detector_shape, vectors)

@@ -54,7 +54,7 @@ class Replay:
 
     def __init__(
         self,
-        steps_per_scan: int = 32,
+        steps_per_scan: int = 48,
         memories: int = 200,
         patches: int = 4,
         patch_width: int = 36,

@@ -36,7 +36,7 @@ class Scene:
         fine = self._fine_volume(self.voxels // 2 if is_dense else self.voxels, random, device)
         truth = halved(fine)
         physics = Physics(
-            photons=None if random.random() < 0.15 else _log_uniform(random, 2e3, 1e6),
+            photons=None if random.random() < 0.15 else _log_uniform(random, 4e3, 1e6),
             electronic_noise=random.uniform(0, 5),
             jitter_px=random.uniform(0, 0.15) if random.random() < 0.2 else 0.0,
         )
