@@ -17,14 +17,14 @@ from sct_fusion.hosting.job import SynthesisJob
 from trajectory_recon.hosting.job import ReconstructionJob
 
 _GRID = Grid.centered((144, 108, 64), 2.5)
-_PHYSICS = Physics(photons=5e4, electronic_noise=5, scatter=0.1, beam_hardening=0.1)
+_PHYSICS = Physics(photons=5e4, electronic_noise=5, scatter=0.05, beam_hardening=0.1)
 _PRODUCTS = (*SIMULATION_FILES, "planning_ct.nii.gz", *ReconstructionJob.products, *SynthesisJob.products)
 
 
 def demo(output_dir: str | Path, *, device: str | None = None, overwrite: bool = False) -> Summary:
-    """Scan the phantom from 96 views, and fuse the reconstruction with the phantom's CT of another day."""
+    """Scan the phantom along a wobbling orbit, and fuse the reconstruction with its CT of another day."""
     with output_folder(output_dir, overwrite=overwrite, names=_PRODUCTS + SUMMARY_FILES) as folder:
-        write_simulation(*simulate(torso_phantom(_GRID, day=1), views=96, physics=_PHYSICS), folder)
+        write_simulation(*simulate(torso_phantom(_GRID, day=1), orbit="wobble", views=96, physics=_PHYSICS), folder)
         write_volume(_planning_ct(), folder / "planning_ct.nii.gz")
         scan = dict(zip(("projections", "geometry", "like"), (folder / name for name in SIMULATION_FILES), strict=True))
         reconstruction = ReconstructionJob(device=device).summarize(scan, folder)

@@ -9,7 +9,6 @@ from cbctkit.cli import main
 def elsewhere(monkeypatch, tmp_path):
     """Works outside the checkout, and undoes what a config does to the process."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 

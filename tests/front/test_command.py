@@ -139,8 +139,9 @@ def test_one_bad_case_does_not_stop_the_others_and_a_rerun_continues(cbctkit, sc
     shutil.copy(scan_case / "geometry.xml", tmp_path / "cases/b")
     status, printed = cbctkit(*command)
     assert status == 0 and [line.split()[0] for line in printed.out.splitlines()] == ["Kept", "Wrote", "Kept"]
-    status, printed = cbctkit(*command, "--hu")
-    assert status == 1 and printed.err.count("other options") == 3
+    for change in (["--hu"], ["--like", scan_case / "truth.nii.gz"]):
+        status, printed = cbctkit(*command, *change)
+        assert status == 1 and printed.err.count("other inputs, options") == 3
 
 
 def test_an_ambiguous_case_is_reported(cbctkit, pair_case, tmp_path):

@@ -80,6 +80,9 @@ def test_an_earlier_run_is_never_replaced(tmp_path):
         trained(tmp_path, seed=1)
     with pytest.raises(InputError, match="another network"):
         trained(tmp_path, resume=True, network=torch.nn.Linear(3, 1))
+    (tmp_path / "checkpoint.pt").unlink()
+    with pytest.raises(InputError, match="already holds"):
+        trained(tmp_path, seed=1, resume=True)
     assert torch.equal(torch.load(tmp_path / "last.pt")["weight"][0], weights)
 
 

@@ -45,6 +45,7 @@ class Summary:
     title: str
     method: str
     weights_sha256: str | None = None
+    inputs: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What both bundles need to train, evaluate and infer. Only `training`, `hosts` and `guard` import MONAI."""
+"""What both bundles need to train, evaluate and infer. Inference by `jobs` does not import MONAI."""
 
 from cbctkit.workflows.devices import select_device
 from cbctkit.workflows.weights import load_weights

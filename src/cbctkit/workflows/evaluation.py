@@ -79,7 +79,7 @@ def _statistics(rows: Sequence[Row]) -> dict[str, float]:
         for key, value in row.items():
             if key != "case" and not isinstance(value, str) and not np.isnan(value):
                 scores[key].append(value)
-    statistics = {}
+    statistics: dict[str, float] = {}
     for key, values in scores.items():
         statistics |= {key: float(np.mean(values)), f"{key}_std": float(np.std(values))}
     return statistics

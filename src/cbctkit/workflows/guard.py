@@ -1,6 +1,8 @@
 """Makes `python -m monai.bundle run` refuse what it would silently ignore, and report bad input in one line."""
 
+import atexit
 import difflib
+import gc
 import inspect
 import sys
 from collections.abc import Mapping
@@ -20,7 +22,9 @@ def check_command(job: str, seed: int | None = None) -> None:
 
     MONAI tells a config neither its run id nor which options were overridden, so they are read from the callers.
     """
-    sys.excepthook = _report_in_one_line
+    if getattr(sys.modules["__main__"], "__package__", None) == "monai.bundle":  # not in the user's own program
+        sys.excepthook = _report_in_one_line
+        atexit.register(gc.freeze)  # the last collection would take a second
     callers = {caller.function: caller.frame.f_locals for caller in reversed(inspect.stack(0))}
     workflow = callers.get("_run_expr", {}).get("self")
     if isinstance(workflow, ConfigWorkflow):
@@ -50,7 +54,7 @@ def _check_options(given: Mapping[str, object], declared: Mapping[str, object]) 
     for name, value in declared.items():
         if isinstance(value, bool) and not isinstance(given[name], bool):
             raise InputError(f"--{name} takes True or False, but got {given[name]!r}.")
-        if isinstance(value, int | float) and isinstance(given[name], str) and given[name][:1] not in ("$", "@"):
+        if isinstance(value, int | float) and isinstance(given[name], str) and str(given[name])[:1] not in ("$", "@"):
             raise InputError(f"--{name} takes a number, but got {given[name]!r}.")
 
 

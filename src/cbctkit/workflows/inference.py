@@ -50,10 +50,11 @@ class Inference:
         failed = []
         for case in (cases[index] for index in shard(cases)):
             try:
-                if not self.job.overwrite and _is_finished(output_dir / case.name, recipe):
+                files = {role: path for role, path in self.files.items() if path is not None} | self._files_in(case)
+                if not self.job.overwrite and _is_finished(output_dir / case.name, recipe | {"inputs": sorted(files)}):
                     print(f"Kept {output_dir / case.name}", flush=True)
                 else:
-                    self._run_one(output_dir / case.name, {**self.files, **self._files_in(case)})
+                    self._run_one(output_dir / case.name, files)
             except Exception as error:  # whatever stopped this case, the others go on
                 known = isinstance(error, InputError | OSError | torch.OutOfMemoryError)
                 say(f"Error in case {case.name}: {error if known else repr(error)}")
@@ -100,6 +101,6 @@ def _is_finished(folder: Path, recipe: Mapping[str, object]) -> bool:
     earlier = json.loads((folder / "result.json").read_text(encoding="utf-8"))
     if any(earlier.get(key) != value for key, value in recipe.items()):
         raise InputError(
-            f"{folder} was made with other options or weights. Choose another folder, or pass --overwrite."
+            f"{folder} was made with other inputs, options or weights. Choose another folder, or pass --overwrite."
         )
     return True

@@ -62,7 +62,7 @@ class Job(ABC):
         """Write the products alone into `folder`."""
         device, recipe = self.selected_device, self.recipe  # bad options fail before any file is read
         summary = self._produce(files, folder)
-        return replace(summary, settings=summary.settings | {"device": str(device)}, **recipe)
+        return replace(summary, inputs=sorted(files), settings=summary.settings | {"device": str(device)}, **recipe)
 
     @abstractmethod
     def _produce(self, files: Files, folder: Path) -> Summary: ...

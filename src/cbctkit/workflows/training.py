@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import monai.engines
@@ -18,14 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from cbctkit.errors import InputError
-from cbctkit.workflows.devices import gathered, join_processes, rank, select_device, shard, world_size
+from cbctkit.workflows.devices import gathered, has_bfloat16, join_processes, rank, select_device, shard, world_size
+from cbctkit.workflows.display import say
 from cbctkit.workflows.history import History
 from cbctkit.workflows.runs import run_folder
 from cbctkit.workflows.schedule import Budget
 from cbctkit.workflows.weights import load_weights, read_tensors, write_tensors
 
 Objective = Callable[[Any, Any], torch.Tensor | Mapping[str, torch.Tensor]]
-_PRODUCTS = ("checkpoint.pt", "best.pt", "last.pt", "history.csv")
+_PRODUCTS = ("checkpoint.pt", "best.pt", "last.pt")
 
 
 class Trainer(monai.engines.Trainer):
@@ -71,7 +73,12 @@ class Trainer(monai.engines.Trainer):
         device = select_device(device)
         sampler: DistributedSampler[Any] = DistributedSampler(dataset, world_size(), rank(), seed=seed)
         loader = DataLoader(
-            dataset, batch_size, sampler=sampler, num_workers=num_workers, worker_init_fn=worker_init_fn
+            dataset,
+            batch_size,
+            sampler=sampler,
+            num_workers=num_workers,
+            worker_init_fn=worker_init_fn,
+            persistent_workers=num_workers > 0,
         )
         super().__init__(device, max_epochs, loader, handlers=train_handlers, decollate=False)
         self.val_loader = DataLoader(Subset(val_dataset, shard(val_dataset)), batch_size)
@@ -82,7 +89,8 @@ class Trainer(monai.engines.Trainer):
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.budget = Budget(max_epochs * len(loader), max_minutes, schedule)
         self.accumulation, self.clip_norm, self.ema_decay, self.seed = accumulation, clip_norm, ema_decay, seed
-        self.bfloat16, self.half_weights, self.resume, self.output_dir = amp, half_weights, resume, output_dir
+        self.bfloat16 = amp and has_bfloat16(device)
+        self.half_weights, self.resume, self.output_dir = half_weights, resume, output_dir
         self.progress, self.updates, self.best_loss = 0.0, 0, math.inf
         self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
@@ -90,10 +98,14 @@ class Trainer(monai.engines.Trainer):
     def run(self) -> None:  # type: ignore[override]
         if self.resume and self.output_dir is None:
             raise InputError("--resume needs the --output_dir of the run to continue.")
+        resumes = self.resume and Path(str(self.output_dir), "checkpoint.pt").exists()
         join_processes()
-        self.folder = run_folder(self.output_dir, "training", () if self.resume else _PRODUCTS, "pass --resume True")
+        remedy = "continue from its checkpoint.pt with --resume True"
+        self.folder = run_folder(self.output_dir, "training", () if resumes else _PRODUCTS, remedy)
+        if self.resume and not resumes:
+            say(f"No epoch had finished in {self.folder}, so training starts from the beginning.")
         self.budget.start()
-        rows = self._restore() if self.resume and (self.folder / "checkpoint.pt").exists() else []
+        rows = self._restore() if resumes else []
         self._loss: nn.Module = _Loss(self.network, self._scalars)
         if world_size() > 1:
             self._loss = DistributedDataParallel(self._loss, find_unused_parameters=True)

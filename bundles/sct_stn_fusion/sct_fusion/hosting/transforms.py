@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from monai.data import MetaTensor
 from monai.inferers import Inferer
 from monai.transforms import MapTransform
@@ -30,7 +31,7 @@ class ReadPaird(MapTransform):
 class SynthesisInferer(Inferer):
     """From the batch of one that `ReadPaird` made to HU (1, 1, i, j, k), with the alignment in its metadata."""
 
-    def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> MetaTensor:
+    def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         planning_ct = inputs.meta["planning_ct"] and inputs.meta["planning_ct"].to(inputs.device)
         result = synthesize(as_volume(inputs), planning_ct, network=network, **inputs.meta["options"])
         settings = result.settings | {"planning_ct": planning_ct is not None}

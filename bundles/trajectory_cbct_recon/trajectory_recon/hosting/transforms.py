@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from monai.data import MetaTensor
 from monai.inferers import Inferer
 from monai.transforms import MapTransform
@@ -41,7 +42,7 @@ class ReadScand(MapTransform):
 class ReconstructionInferer(Inferer):
     """From the batch of one that `ReadScand` made to a volume (1, 1, i, j, k) with its own affine."""
 
-    def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> MetaTensor:
+    def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         options = dict(inputs.meta["options"])
         hu, water_per_mm = options.pop("hu"), options.pop("water_per_mm")
         result = reconstruct(Scan(inputs.as_tensor()[0, 0], inputs.meta["trajectory"]), network=network, **options)
