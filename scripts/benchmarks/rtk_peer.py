@@ -74,7 +74,7 @@ def operators(size: int | None) -> Iterator[Result]:
     for orbit in "circle", "wobble":
         contest = Contest(orbit, size or 192, 60)
         projector, rtk = Projector(contest.grid, contest.scan.trajectory), itk.RTK
-        jobs = {
+        jobs: dict[str, Any] = {
             "forward": (
                 partial(
                     contest.run,

@@ -3,12 +3,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from trajectory_recon.consistency import correction
-from trajectory_recon.methods import reconstruct
-from trajectory_recon.network import UnrolledNetwork
-from trajectory_recon.stages import State
-from trajectory_recon.training.replay import Replay
-from trajectory_recon.training.scenes import Scene
 
 from cbctkit.errors import InputError
 from cbctkit.geometry import Grid, Scanner, make_orbit
@@ -20,6 +14,12 @@ from cbctkit.solvers import tv
 from cbctkit.solvers.problem import Problem
 from cbctkit.workflows import load_weights
 from cbctkit.workflows.muon import Muon
+from trajectory_recon.consistency import correction
+from trajectory_recon.methods import reconstruct
+from trajectory_recon.network import UnrolledNetwork
+from trajectory_recon.stages import State
+from trajectory_recon.training.replay import Replay
+from trajectory_recon.training.scenes import Scene
 
 WEIGHTS = Path(__file__).parents[2] / "bundles" / "trajectory_cbct_recon" / "models" / "model.pt"
 

@@ -11,6 +11,7 @@ from cbctkit.images import Scan, Volume
 from cbctkit.progress import track
 from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup
+from cbctkit.workflows.devices import has_bfloat16
 from trajectory_recon.consistency import correction
 from trajectory_recon.refiner import Refiner
 from trajectory_recon.stages import FEATURES, GAIN, LEAST_UNCERTAINTY, MOST_UNCERTAINTY, State
@@ -25,7 +26,7 @@ class UnrolledNetwork(nn.Module):
     The next correction goes where the network was unsure. `memory_gb` bounds the U-Net's memory, by tiling.
     """
 
-    def __init__(self, stages: int = 5, memory_gb: float = 2.0) -> None:
+    def __init__(self, stages: int = 5, memory_gb: float = 4.0) -> None:
         super().__init__()
         self.stages, self.memory_gb = stages, memory_gb
         self.refiner = Refiner(FEATURES, 3)
@@ -33,7 +34,7 @@ class UnrolledNetwork(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         """From `State.features` (batch, 8, i, j, k) to the estimate's change and the log of its new uncertainty."""
         device = features.device.type
-        fast = torch.cuda.is_bf16_supported() if features.is_cuda else _cpu_has_bfloat16()
+        fast = has_bfloat16(features.device)
         with torch.autocast(device, torch.bfloat16, enabled=fast):
             residual, gate, growth = self.refiner(features if fast else features.float()).float().unbind(1)
         change = (residual + (1 + gate) * features[:, 0].float()) / GAIN
@@ -62,7 +63,3 @@ class UnrolledNetwork(nn.Module):
             uncertainty[place] = log_uncertainty[kept]
         uncertainty.clamp_(math.log(LEAST_UNCERTAINTY), math.log(MOST_UNCERTAINTY)).exp_()
         return replace(state, estimate=estimate.clamp_(min=0), uncertainty=uncertainty, stage=state.stage + 1)
-
-
-def _cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()

@@ -18,7 +18,16 @@ _VIEWS_AT_ONCE = 64
 
 
 @triton.jit
-def _bilinear(image, down, across, rows, columns, values, CHANNELS: tl.constexpr, SPREAD: tl.constexpr):
+def _bilinear(
+    image: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    values: tl.tensor,
+    CHANNELS: tl.constexpr,
+    SPREAD: tl.constexpr,
+) -> tl.tensor:
     """Samples (points, channels) of a bordered image at positions in it or, with SPREAD, adds `values` there."""
     down = tl.minimum(tl.maximum(down, 0.0), rows + 1.0)
     across = tl.minimum(tl.maximum(across, 0.0), columns + 1.0)
@@ -40,12 +49,12 @@ def _bilinear(image, down, across, rows, columns, values, CHANNELS: tl.constexpr
 
 
 @triton.jit
-def _ray(entries, row, column):
+def _ray(entries: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     return tl.fma(tl.load(entries), column, tl.fma(tl.load(entries + 1), row, tl.load(entries + 2)))
 
 
 @triton.jit
-def _crossing(at_zero, slope, count):
+def _crossing(at_zero: tl.tensor, slope: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     inverse = 1 / tl.where(tl.abs(slope) > 1e-9, slope, 1e-9)
     near, far = -at_zero * inverse, (count + 1 - at_zero) * inverse
     return tl.minimum(near, far), tl.maximum(near, far)
@@ -53,10 +62,22 @@ def _crossing(at_zero, slope, count):
 
 @triton.jit
 def trace_rays(
-    volume, rays, view_numbers, projections, slices, height, width, rows, columns, plane_size,
-    WINS_DOWN: tl.constexpr, WINS_ACROSS: tl.constexpr, TRANSPOSE: tl.constexpr,
-    CHANNELS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    volume: tl.tensor,
+    rays: tl.tensor,
+    view_numbers: tl.tensor,
+    projections: tl.tensor,
+    slices: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    plane_size: tl.tensor,
+    WINS_DOWN: tl.constexpr,
+    WINS_ACROSS: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     """Joseph's method for a tile of 32-pixel lines, and for the rays that are steepest along the volume's first axis."""
     tiles_across, tiles_down = tl.cdiv(columns, 32), tl.cdiv(rows, TILE // 32)
     tile = tl.program_id(0)
@@ -101,15 +122,26 @@ def trace_rays(
 
 
 @triton.jit
-def _homogeneous(line, i, j, k):
+def _homogeneous(line: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
     return tl.load(line) * i + tl.load(line + 1) * j + tl.load(line + 2) * k + tl.load(line + 3)
 
 
 @triton.jit
 def visit_voxels(
-    volume, matrices, projections, views, size_i, size_j, size_k, rows, columns, plane_size,
-    SPREAD: tl.constexpr, CHANNELS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    volume: tl.tensor,
+    matrices: tl.tensor,
+    projections: tl.tensor,
+    views: tl.tensor,
+    size_i: tl.tensor,
+    size_j: tl.tensor,
+    size_k: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    plane_size: tl.tensor,
+    SPREAD: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     """A tile of 32-voxel lines gathers from all the views given or, with SPREAD, adds itself to them."""
     tiles_k, tiles_j = tl.cdiv(size_k, 32), tl.cdiv(size_j, TILE // 32)
     tile = tl.program_id(0)

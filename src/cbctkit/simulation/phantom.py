@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from cbctkit.geometry import Grid
 from cbctkit.images import AIR_HU, Volume
 from cbctkit.simulation.shapes import ellipsoid_depth, inside
 
+Triple = tuple[float, float, float] | np.ndarray
 TORSO_SIZE_MM = (360.0, 270.0, 240.0)
 
 
@@ -43,7 +43,7 @@ class _Canvas:
         depth = depth if self.room is None else torch.minimum(depth, self.room)
         self.values.lerp_(self.values.new_tensor(hu), inside(depth, self.edge_mm))
 
-    def organ(self, center_mm: ArrayLike, radii_mm: ArrayLike, hu: float) -> torch.Tensor:
+    def organ(self, center_mm: Triple, radii_mm: Triple | float, hu: float) -> torch.Tensor:
         """Paints an ellipsoid that differs a little between patients, and returns its depth."""
         center, radii = center_mm + self.patient.uniform(-4, 4, 3), radii_mm * self.patient.uniform(0.9, 1.1, 3)
         depth = ellipsoid_depth(self.points, center, radii)

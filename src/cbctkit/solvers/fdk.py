@@ -1,5 +1,7 @@
 """Filtered back-projection (Feldkamp, Davis and Kress)."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -12,7 +14,7 @@ from cbctkit.projection import Projector
 from cbctkit.solvers.field import edge_levels, share_between_rows, upright
 from cbctkit.solvers.redundancy import Arc, is_offset, ray_shares
 
-WINDOWS = {
+WINDOWS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "ramp": torch.ones_like,
     "shepp-logan": torch.sinc,
     "hann": lambda frequency: torch.cos(torch.pi * frequency) ** 2,

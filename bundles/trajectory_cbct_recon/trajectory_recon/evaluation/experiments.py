@@ -61,7 +61,7 @@ def lesions(rivals: Rivals, *, source: Source, width: int) -> Iterator[Row]:
     scan = acquire(fine, make_orbit("circle", fitted_scanner(grid), 96).moved(placement), Physics(1e5))
     for method, volume in rivals(scan, grid):
         found, true = (float(each.data[core].mean() - each.data[ring].mean()) for each in (volume, truth))
-        yield {"method": method, "contrast_kept": found / true} | _scores(volume, truth)
+        yield {"method": method, "contrast_kept": found / true, **_scores(volume, truth)}
 
 
 def miscalibrated(rivals: Rivals, *, source: Source, width: int) -> Iterator[Row]:
@@ -85,7 +85,7 @@ def objects(rivals: Rivals, *, seed: int, protocol: Protocol) -> Iterator[Row]:
     for method, volume in rivals(scan, truth.grid):
         image = volume.data / MATERIAL_PER_MM
         scores = {score.__name__: score(image, reference, data_range=2.0) for score in (psnr, ssim)}
-        yield {"method": method, "mse": mse(image, reference)} | scores
+        yield {"method": method, "mse": mse(image, reference), **scores}
 
 
 def measured(rivals: Rivals, *, folder: Path, views: int, width: int) -> Iterator[Row]:

@@ -66,6 +66,6 @@ def write_comparison(rows: list[Row], folder: Path) -> None:
     for group in by_setting.values():
         tvs = [row for row in group if str(row["method"]).startswith("tv ")]
         key = next(key for key in _HEADLINES if key in group[0])
-        best = _HEADLINES[key](tvs, key=lambda row: row[key], default=None)  # noqa: B023
+        best = _HEADLINES[key](tvs, key=lambda row: row[key], default=None)
         kept += [row for row in group if row not in tvs or row is best]
     (folder / "comparison.md").write_text(markdown_table(kept), encoding="utf-8")

@@ -92,7 +92,7 @@ def _posed(ct: Volume, voxels: int, random: np.random.Generator) -> Volume:
     shape = np.maximum([*across, min(voxels // across.prod(), size_mm[2] // spacing_mm[2])], 8)
     grid = Grid.centered(2 * shape, spacing_mm / 2)
     slack_mm = np.maximum(size_mm - grid.size_mm, 0)
-    pose = _rotation("zxy", random.normal(0, (6, 3, 3))) @ np.diag([random.choice([-1, 1]), 1, 1, 1])
+    pose = _rotation("zxy", random.normal(0, (6, 3, 3)).tolist()) @ np.diag([random.choice([-1, 1]), 1, 1, 1])
     pose[:3, 3] = ct.grid.center_mm + slack_mm * random.uniform(-0.5, 0.5, 3) * (0.7, 0.7, 1)
     data = resample(ct, grid, Alignment(pose)).data * random.uniform(0.85, 1.15)
     if slack_mm[:2].max() > 10:
@@ -135,7 +135,7 @@ def _trajectory(grid: Grid, views: int, random: np.random.Generator) -> Trajecto
     )
     options: dict[str, dict[str, float]] = {
         "helix": {"turns": random.uniform(1.2, 3), "pitch": random.uniform(0.15, 0.6)},
-        "wobble": {"amplitude_deg": random.uniform(5, 30), "periods": random.integers(2, 7)},
+        "wobble": {"amplitude_deg": random.uniform(5, 30), "periods": int(random.integers(2, 7))},
         "saddle": {"amplitude_deg": random.uniform(8, 30)},
         "tilted-circle": {"tilt_deg": random.uniform(5, 35)},
         "limited-arc": {"arc_deg": random.uniform(90, 180)},
