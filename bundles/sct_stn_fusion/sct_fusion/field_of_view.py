@@ -17,7 +17,7 @@ from sct_fusion.filters import spanned
 
 _END_MM = 12.0  # the field's ends may be conical or tilted
 _MIN_ARC_DEG = 50.0
-_ARC_TOLERANCE = 0.8  # voxels
+_ARC_TOLERANCE = 1.2  # voxels
 
 
 def find_field_of_view(cbct: Volume) -> Volume:
@@ -69,7 +69,7 @@ def _round_wall(shadow: np.ndarray, spacing_mm: np.ndarray) -> tuple[float, np.n
     """The circle round a 2D mask that it follows furthest: for how many degrees, and distances to its centre."""
     pixels_mm = np.moveaxis(np.indices(shadow.shape), 0, -1) * spacing_mm
     outline = pixels_mm[shadow & ~ndimage.binary_erosion(shadow)]
-    if len(outline) < 12:
+    if len(outline) < 12 or shadow.sum() > 0.95 * shadow.any(axis=0).sum() * shadow.any(axis=1).sum():  # a rectangle
         return 0.0, pixels_mm[..., 0]
     corners = outline[spatial.ConvexHull(outline, qhull_options="QJ").vertices]
     triples = np.array(list(itertools.combinations(corners[:: max(len(corners) // 16, 1)], 3)))
@@ -77,8 +77,8 @@ def _round_wall(shadow: np.ndarray, spacing_mm: np.ndarray) -> tuple[float, np.n
     centers = (np.linalg.pinv(2 * sides) @ (squares[:, 1:] - squares[:, :1])[..., None])[..., 0]
     distances = spatial.distance.cdist(centers, outline)
     radii = distances.max(axis=1)
-    touching = (distances > radii[:, None] - 1.5 * _ARC_TOLERANCE * spacing_mm.max()).sum(axis=1)
-    touching[radii > 0.75 * (shadow.shape * spacing_mm).max()] = 0  # a straight cut
+    touching = (distances > radii[:, None] - _ARC_TOLERANCE * spacing_mm.max()).sum(axis=1)
+    touching[radii > 0.75 * max(spacing_mm * shadow.shape)] = 0  # a straight cut
     best = touching.argmax()
     arc_deg = np.degrees(touching[best] * spacing_mm.mean() / radii[best])
     return float(arc_deg), np.linalg.norm(pixels_mm - centers[best], axis=-1)

@@ -34,6 +34,8 @@ def rough_hu(values: torch.Tensor, field: torch.Tensor) -> tuple[float, float]:
         tissue = float(inside.median())
         looks_like_hu = tissue < 300 and float(inside[-1] - inside[0]) > 20 and float(inside[0]) < 0
         air = min(AIR_HU if looks_like_hu else 0.0, float(inside[0]))
+    elif split < len(inside) // 10 and tissue - float(values.min()) < 2 * (tissue - air):
+        air = float(values.min())  # the few dark voxels are partly tissue, and the padding is air
     scale = -AIR_HU / (tissue - air)
     return scale, -tissue * scale
 

@@ -10,12 +10,13 @@ from cbctkit.errors import InputError, require_choice
 from cbctkit.geometry import Alignment
 from cbctkit.images import AIR_HU, Volume, resample
 from cbctkit.workflows.timing import timed
-from sct_fusion.composition import MAX_VOXELS, compose, feather, output_grid
-from sct_fusion.preparation import WorkingPair, working_cbct, working_pair
+from sct_fusion.composition import MAX_VOXELS, compose, feather, output_grid, undercut
+from sct_fusion.preparation import WorkingPair, occupied, working_cbct, working_pair
 from sct_fusion.quality import assess
 from sct_fusion.registration import register
 
 METHODS = ("learned", "corrected-cbct", "deformed-ct")
+_CONTENT_HU = -900.0  # the result need not hold the empty air round a planning CT
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +46,29 @@ def synthesize(
     method: str = "learned",
     network: Any = None,
     affine: bool = False,
+    stiffness: float = 1.0,
     alignment: Alignment | None = None,
 ) -> Synthesis:
     """Today's anatomy in HU. `cbct` may have any unit and origin; `planning_ct` is in HU and on the same device.
 
     `learned` needs a `network`: a `FusionNetwork`, or anything with a method `synthesize(cbct, planning_ct)`.
-    With `affine` the registration may also scale and shear. A planning CT that does not match is an `InputError`.
+    With `affine` the registration may also scale and shear. A `stiffness` below 1 lets the deformation follow large
+    changes of organs, and also artefacts. A planning CT that does not match is an `InputError`.
     An `alignment` from CBCT points to planning CT points, such as an earlier result's, is used as it is, unchecked.
     """
     _require_inputs(planning_ct, method, network)
+    if not 0.01 <= stiffness <= 100:
+        raise InputError(f"The stiffness must be between 0.01 and 100, but is {stiffness}. The default is 1.")
     timings: dict[str, float] = {}
     checks: list[Check] = []
     with timed(timings, "field of view"):
         working = working_cbct(cbct)
-    settings = {"method": method, "affine": affine, "working_voxel_mm": working.grid.spacing_mm.round(3).tolist()}
+    settings = {
+        "method": method,
+        "affine": affine,
+        "stiffness": stiffness,
+        "working_voxel_mm": working.grid.spacing_mm.round(3).tolist(),
+    }
     if method == "learned" and hasattr(network, "synthesize"):
         with timed(timings, "network"):
             volume = network.synthesize(cbct, planning_ct)
@@ -66,7 +76,9 @@ def synthesize(
         return Synthesis(volume, None, maps, {}, checks, settings, timings)
     if planning_ct is not None and alignment is None:
         with timed(timings, "registration"):
-            alignment, match = register(working.image, working.field_volume, planning_ct, affine=affine)
+            alignment, match = register(
+                working.image, working.field_volume, planning_ct, affine=affine, stiffness=stiffness
+            )
             checks.append(match)
     with timed(timings, "correction"):
         pair = working_pair(working, planning_ct, alignment)
@@ -86,7 +98,7 @@ def fuse(pair: WorkingPair, method: str, network: Any = None) -> tuple[torch.Ten
     if method == "deformed-ct":
         return pair.ct, torch.zeros_like(pair.ct)
     hu, share = network.predict(pair.channels) if method == "learned" else (pair.corrected, 1.0)
-    say = feather(pair)
+    say = feather(pair) * (1 - undercut(pair, hu))
     return torch.lerp(pair.ct, hu, say), say * torch.where(pair.has_ct, share, 1.0)
 
 
@@ -107,7 +119,9 @@ def _background(cbct: Volume, planning_ct: Volume | None, alignment: Alignment |
     """The registered planning CT on the output grid, or air on the CBCT's."""
     if planning_ct is None or alignment is None:
         return Volume(torch.full_like(cbct.data, AIR_HU), cbct.grid, "HU")
-    grid, whole = output_grid(cbct.grid, planning_ct.grid, alignment)
+    grid, whole = output_grid(
+        cbct.grid, occupied(planning_ct.grid, planning_ct.data > _CONTENT_HU).padded(2, 2), alignment
+    )
     if not whole:
         message = f"The planning CT is cut off, to keep the result under {MAX_VOXELS:,} of the CBCT's voxels."
         checks.append(Check("extent", False, message))

@@ -90,7 +90,9 @@ def _working_grid(lattice: Grid, field: Volume) -> Grid:
     factors = np.ceil(_FINEST_MM / np.linalg.norm(reordered[:3, :3], axis=0))
     binned = np.diag([*factors, 1.0])
     binned[:3, 3] = (factors - 1) / 2
-    return box_round(Grid((1, 1, 1), reordered @ binned), occupied(field).corners_mm, _MARGIN_VOXELS)
+    return box_round(
+        Grid((1, 1, 1), reordered @ binned), occupied(field.grid, field.data > 0).corners_mm, _MARGIN_VOXELS
+    )
 
 
 def binning(working: Grid, lattice: Grid) -> np.ndarray:
@@ -98,11 +100,11 @@ def binning(working: Grid, lattice: Grid) -> np.ndarray:
     return np.abs(lattice.world_to_voxel @ working.voxel_to_world)[:3, :3].max(axis=1).round().astype(int)
 
 
-def occupied(mask: Volume) -> Grid:
-    """The smallest box of its grid that holds every non-zero voxel of `mask`."""
-    spans = [mask.data.amax(dim=others).nonzero()[:, 0] for others in ((1, 2), (0, 2), (0, 1))]
+def occupied(grid: Grid, mask: torch.Tensor) -> Grid:
+    """The smallest box of `grid` that holds all of the boolean `mask`."""
+    spans = [mask.any(dim=others).nonzero()[:, 0] for others in ((1, 2), (0, 2), (0, 1))]
     first, last = (np.array([int(span[end]) for span in spans]) for end in (0, -1))
-    return mask.grid.padded(-first, last + 1 - mask.grid.shape)
+    return grid.padded(-first, last + 1 - grid.shape)
 
 
 def box_round(lattice: Grid, points_mm: np.ndarray, margin_voxels: int = 0) -> Grid:

@@ -53,7 +53,7 @@ class Patches(torch.utils.data.Dataset):
         return _patch(rng, self.pool[rng.integers(len(self.pool))])
 
     def _example(self, rng: np.random.Generator) -> torch.Tensor:
-        cbct, ct = load_case(self.data[rng.integers(len(self.data))])
+        cbct, ct = load_case(self.data[int(rng.integers(len(self.data)))])
         with torch.no_grad():
             return simulated_example(rng, ct) if cbct is None else measured_example(rng, cbct, ct)
 

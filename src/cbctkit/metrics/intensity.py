@@ -43,8 +43,8 @@ def ssim(
     """Mean of `ssim_map` over the windows whose centre is in `mask`. `data_range` defaults as in `psnr`."""
     require_same_shape(image, reference, mask)
     similarity = ssim_map(image.float(), reference.float(), data_range=_range(reference, data_range), window=window)
-    centers = (..., *(slice(window // 2, window // 2 + count) for count in similarity.shape[-3:]))
-    return _mean(similarity, None if mask is None else mask[centers])
+    i, j, k = (slice(window // 2, window // 2 + count) for count in similarity.shape[-3:])
+    return _mean(similarity, None if mask is None else mask[..., i, j, k])
 
 
 def ssim_map(image: torch.Tensor, reference: torch.Tensor, *, data_range: float, window: int = 7) -> torch.Tensor:

@@ -16,17 +16,17 @@ _OVERSHOOT = 1.5
 _MIN_JACOBIAN = 0.2
 
 
-def deform(levels: list[Level], matrix: np.ndarray) -> Alignment:
+def deform(levels: list[Level], matrix: np.ndarray, stiffness: float = 1.0) -> Alignment:
     """`matrix` with a deformation that does not fold. `levels` may lack the finest ones."""
     device = levels[0].field.device
     displacement = torch.zeros(3, 1, 1, 1, device=device)  # mm along the grid's axes
-    for level, (spacing_mm, steps, stiffness) in zip(levels, _SCHEDULE, strict=False):
+    for level, (spacing_mm, steps, strain_weight) in zip(levels, _SCHEDULE, strict=False):
         controls = coarsened(level.grid, spacing_mm)
         axes = displacement.new_tensor(controls.voxel_to_world[:3, :3] / controls.spacing_mm)
         displacement = enlarged(displacement, controls.shape)
         for _ in range(steps):
             terms = level.linearize(Alignment(matrix, torch.tensordot(axes, displacement, 1), controls))
-            displacement = displacement + _step(terms, displacement, controls, stiffness)
+            displacement = displacement + _step(terms, displacement, controls, stiffness * strain_weight)
         displacement = _unfolded(displacement, controls)
     return Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
 

@@ -75,7 +75,7 @@ class Level:
         contrast = (moving.abs().sum() / fixed.abs().sum().clamp(min=1)).clamp(0.2, 5)
         residual = contrast * fixed - moving
         weight = importance * shrunk(importance > 0) / (smooth(residual.square(), _WINDOW_VOXELS) + _NOISE_HU**2)
-        gradient = torch.stack(torch.gradient(moving, spacing=self.grid.spacing_mm.tolist()))
+        gradient = torch.stack(torch.gradient(moving + residual / 2, spacing=self.grid.spacing_mm.tolist()))
         return Linearization(residual, gradient, weight)
 
     def similarity(self, alignment: Alignment, emphasis: float = 0.0) -> float:

@@ -12,8 +12,9 @@ from cbctkit.geometry import Alignment
 from sct_fusion.filters import reduced
 from sct_fusion.registration.level import Level, equalized, high_pass
 
-_REFUSED_BELOW = 0.2
-_DOUBTFUL_BELOW = 0.3
+_REFUSED_BELOW = 0.24
+_DOUBTFUL_BELOW = 0.33
+_SHIFT_MM = 100.0  # a shift of the bones by this much would cost the whole score
 _LEAST_OVERLAP = 0.1
 _LEAST_BONE_ML = 15.0
 
@@ -32,7 +33,7 @@ def verify(level: Level, alignment: Alignment) -> Check:
 
 
 def match_score(level: Level, alignment: Alignment) -> float:
-    """Correlation of the finest detail in bone, less the mean strain there. A field without bone counts as a whole."""
+    """Correlation of the finest detail in bone, less its mean strain and shift. Without bone, all tissue counts."""
     fixed, moving, importance = level.details(alignment, emphasis=1.0)
     shared = importance > 0
     tissue = level.field & (level.cbct.data > -500)
@@ -42,9 +43,11 @@ def match_score(level: Level, alignment: Alignment) -> float:
     if int(region.sum()) * level.grid.spacing_mm.prod() < 1000 * _LEAST_BONE_ML:
         region = shared & tissue
     finest = 3 * high_pass(high_pass(torch.stack([fixed, moving]), shared), shared)
-    score = torch.cosine_similarity(*equalized(finest)[:, region], dim=0)
+    fixed, moving = equalized(finest)[:, region]
+    score = torch.cosine_similarity(fixed, moving, dim=0)
     if alignment.displacement is not None and alignment.grid is not None:
         slopes = torch.gradient(alignment.displacement, spacing=alignment.grid.spacing_mm.tolist(), dim=(1, 2, 3))
         weight = reduced(region.float(), alignment.grid.shape)
-        score -= (torch.cat(slopes).square().sum(dim=0).sqrt() * weight).sum() / weight.sum()
+        cost = torch.cat(slopes).square().sum(dim=0).sqrt() + alignment.displacement.norm(dim=0) / _SHIFT_MM
+        score -= (cost * weight).sum() / weight.sum()
     return float(score)
