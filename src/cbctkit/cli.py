@@ -1,6 +1,5 @@
 """The `cbctkit` command. Each command imports what it needs, so that `--help` answers at once."""
 
-import atexit
 import gc
 import sys
 from pathlib import Path
@@ -167,8 +166,7 @@ def pack(out: Out = Path("dist"), overwrite: Overwrite = False) -> None:
 
 def main() -> None:
     """Run a command. Bad input gets one line and a non-zero exit code."""
-    gc.set_threshold(50_000)  # collecting among PyTorch's many objects, on import and at exit, costs half a second
-    atexit.register(gc.freeze)
+    gc.set_threshold(50_000)  # collecting among PyTorch's many objects slows its import
     try:
         status = app(standalone_mode=False)
     except typer.TyperException as error:
@@ -177,4 +175,6 @@ def main() -> None:
     except (InputError, OSError, MemoryError) as error:
         print(f"Error: {error}", file=sys.stderr)
         status = 1
+    if "triton" not in sys.modules:  # it would report its objects as leaks
+        gc.freeze()  # skips the last collection, which takes half a second
     sys.exit(status)

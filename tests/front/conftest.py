@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -20,6 +21,7 @@ def cbctkit(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["cbctkit", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
+        gc.unfreeze()
         return stop.value.code or 0, capsys.readouterr()
 
     return run

@@ -1,8 +1,6 @@
 """Makes `python -m monai.bundle run` refuse what it would silently ignore, and report bad input in one line."""
 
-import atexit
 import difflib
-import gc
 import inspect
 import sys
 from collections.abc import Mapping
@@ -24,7 +22,6 @@ def check_command(job: str, seed: int | None = None) -> None:
     """
     if getattr(sys.modules["__main__"], "__package__", None) == "monai.bundle":  # not in the user's own program
         sys.excepthook = _report_in_one_line
-        atexit.register(gc.freeze)  # the last collection would take a second
     callers = {caller.function: caller.frame.f_locals for caller in reversed(inspect.stack(0))}
     workflow = callers.get("_run_expr", {}).get("self")
     if isinstance(workflow, ConfigWorkflow):
