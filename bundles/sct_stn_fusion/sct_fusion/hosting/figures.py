@@ -40,7 +40,8 @@ def figures(cbct: Volume, result: Synthesis) -> list[Figure]:
     """All cross at the middle of the CBCT's field of view."""
     field = result.maps["field_of_view"]
     middle = transform_points(field.grid.voxel_to_world, torch.nonzero(field.data > 0.5).double().mean(dim=0))
-    whole, near = (Planes(grid, middle.cpu().numpy()) for grid in (result.volume.grid, field.grid))
+    grids = result.volume.grid, field.grid.with_spacing(cbct.grid.spacing_mm.min())
+    whole, near = (Planes(grid, middle.cpu().numpy()) for grid in grids)
     low, high = window = _WIDE_HU if cbct.unit == "HU" else near.window(cbct)
     drawn = [
         whole.figure("Synthetic CT", "All of it, from -1000 to 1000 HU.", result.volume, _WIDE_HU),
