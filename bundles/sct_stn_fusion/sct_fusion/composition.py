@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from cbctkit.geometry import Alignment, Grid
 from cbctkit.images import AIR_HU, Volume, resample, smooth
-from sct_fusion.filters import enlarged, grown, local_mean
+from sct_fusion.filters import enlarged, grown, local_mean, shrunk
 from sct_fusion.intensity import Correction
 from sct_fusion.preparation import WorkingPair, binning, box_round
 from sct_fusion.tissues import body_mask
@@ -26,7 +26,7 @@ def feather(pair: WorkingPair, rim_mm: float = 10.0) -> torch.Tensor:
     truncation spoils the CBCT there, and a sudden change of source would show as a seam.
     """
     field, spacing_mm = pair.cbct.field.float(), pair.cbct.grid.spacing_mm
-    edge = (2.1 * smooth(field, 1.5 / spacing_mm) - 1).clamp(0, 1)
+    edge = (2.1 * smooth(field, (*(1.5 / spacing_mm[:2]), 0.8)) - 1).clamp(0, 1)
     in_plane = (*(0.7 * rim_mm / spacing_mm[:2]), 0)
     wall = ((smooth(field, in_plane) - 0.6) / 0.35).clamp(0, 1) ** 2
     cut = (3 * local_mean((pair.ct > -500).float(), 1 - field, in_plane)).clamp(max=1)
@@ -92,8 +92,8 @@ def compose(background: Volume, cbct: Volume, pair: WorkingPair, hu: torch.Tenso
         water, gain = (Volume(fine(field.data), window) for field in (pair.correction.water, pair.correction.gain))
         rough = _part(cbct, window) * pair.cbct.scale + pair.cbct.offset
         detail = Correction(water, gain, pair.correction.bone_gain)(rough).sub_(fine(pair.corrected))
-        result.addcmul_(detail, fine(share))
-        result.addcmul_(_part(background, window).sub_(fine(pair.ct)), fine((1 - share) * pair.has_ct))
+        result.addcmul_(detail, fine(share * shrunk(pair.cbct.field, 2)))  # an image's own end is not detail
+        result.addcmul_(_part(background, window).sub_(fine(pair.ct)), fine((1 - share) * shrunk(pair.has_ct, 2)))
     target, source = _overlap(background.grid, window)
     measured = fine(pair.cbct.field.float())[source] > 1e-3
     background.data[target] = torch.where(measured, result[source].clamp_(min=AIR_HU), background.data[target])

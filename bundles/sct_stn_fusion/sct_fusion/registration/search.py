@@ -34,7 +34,7 @@ def search(level: Level, shapes: Sequence[np.ndarray], *, count: int) -> list[np
     """Up to `count` different 4×4 maps from CBCT points to CT points, each a shift after one of `shapes` (3×3)."""
     lattice = Grid.centered(1, float(level.grid.spacing_mm.max()))
     scene_grid = box_round(
-        lattice, occupied(level.ct.grid, level.ct.data >= min(-800, level.ct.data.max())).corners_mm, 1
+        lattice, occupied(level.ct.grid, level.ct.data >= level.ct.data.max().clamp(max=-800)).corners_mm, 1
     )
     detail = equalized(high_pass(level.ct.data, torch.ones_like(level.ct.data, dtype=torch.bool)))
     scene = _on(scene_grid, detail, level.ct.grid)
