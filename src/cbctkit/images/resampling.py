@@ -22,10 +22,7 @@ def smooth(data: torch.Tensor, sigma_voxels: ArrayLike) -> torch.Tensor:
             distance = (index[:, None] - index).abs() / float(sigma)
             kernel = torch.exp(-0.5 * distance.clamp(max=4) ** 2) * (distance < 4)
             kernel /= kernel.sum(dim=1, keepdim=True)
-            if axis == -1:
-                data = data @ kernel.T
-            else:
-                data = (kernel @ data.flatten(axis + 1)).reshape(data.shape)
+            data = data @ kernel.T if axis == -1 else (kernel @ data.flatten(axis + 1)).reshape(data.shape)
     return data
 
 

@@ -78,7 +78,7 @@ def trace_rays(
     CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Joseph's method for a tile of 32-pixel lines, and for the rays that are steepest along the volume's first axis."""
+    """Joseph's method in a tile of 32-pixel lines, for the rays that are steepest along the volume's first axis."""
     tiles_across, tiles_down = tl.cdiv(columns, 32), tl.cdiv(rows, TILE // 32)
     tile = tl.program_id(0)
     view = tl.load(view_numbers + tile // (tiles_across * tiles_down))
