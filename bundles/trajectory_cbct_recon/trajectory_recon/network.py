@@ -49,7 +49,8 @@ class UnrolledNetwork(nn.Module):
 
     def solve(self, problem: Problem) -> torch.Tensor:
         state = State.first(problem)
-        for _ in track(range(self.stages), "Refining"):
+        is_dense = len(problem.data) >= max(0.75 * max(problem.grid.shape[:2]), 100)  # settles sooner
+        for _ in track(range(min(self.stages, 3) if is_dense else self.stages), "Refining"):
             state = self.advance(state, correction(problem, state.estimate, state.uncertainty))
         return state.estimate
 
