@@ -63,6 +63,18 @@ def test_configuration(run_page):
     assert coarse.unit == "HU" and coarse.grid.spacing_mm == pytest.approx(4)
 
 
+def test_reconstruction(run_page):
+    shutil.copy("my_cts/patient.nii.gz", "ct.nii.gz")
+    run_page("reconstruction.md")
+    error_hu = read_volume("result/volume.nii.gz").data - read_volume("scan/truth.nii.gz", unit="HU").data
+    assert error_hu.abs().mean() < 30
+
+
+def test_synthetic_ct(run_page):
+    run_page("synthetic-ct.md")
+    assert read_volume("result/sct.nii.gz").unit == "HU"
+
+
 def test_training(run_page):
     run_page("training.md")
     assert len(list(Path("runs").glob("*/best.pt"))) == 3

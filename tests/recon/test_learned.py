@@ -44,6 +44,13 @@ def test_shipped_weights_beat_tv_on_a_phantom(network, orbit):
     assert learned > max(classical + 1, 35)
 
 
+def test_a_wrong_geometry_blurs_but_invents_nothing(network):
+    scan, truth = simulate(torso_phantom(Grid.centered((60, 44, 20), 6), seed=50), views=24, physics=Physics(1e5))
+    columns, rows = np.random.default_rng(0).normal(size=(2, 24))
+    found = network.reconstruct(Scan(scan.data, scan.trajectory.shifted(columns + 2, rows)), truth.grid)
+    assert psnr(found.data, truth.data, data_range=0.06) > 20
+
+
 def test_result_follows_the_units_of_length_and_attenuation(network, small):
     scan, truth = small
     grow = np.diag([30, 30, 30, 1])

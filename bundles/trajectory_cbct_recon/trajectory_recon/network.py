@@ -12,7 +12,7 @@ from cbctkit.progress import track
 from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup
 from cbctkit.workflows.devices import has_bfloat16
-from trajectory_recon.consistency import correction
+from trajectory_recon.consistency import correction, with_misfit_as_noise
 from trajectory_recon.refiner import Refiner
 from trajectory_recon.stages import FEATURES, GAIN, LEAST_UNCERTAINTY, MOST_UNCERTAINTY, State
 from trajectory_recon.tiling import tiles
@@ -45,14 +45,18 @@ class UnrolledNetwork(nn.Module):
     def reconstruct(self, scan: Scan, grid: Grid) -> Volume:
         """Attenuation per mm on `grid`."""
         setup = Setup.of(scan, grid)
-        return setup.volume(self.solve(setup.problem))
-
-    def solve(self, problem: Problem) -> torch.Tensor:
-        state = State.first(problem)
-        is_dense = len(problem.data) >= max(0.75 * max(problem.grid.shape[:2]), 100)  # settles sooner
+        is_dense = len(scan) >= max(0.75 * max(setup.problem.grid.shape[:2]), 100)  # settles sooner
+        state, problem = State.first(setup.problem), setup.problem
         for _ in track(range(min(self.stages, 3) if is_dense else self.stages), "Refining"):
-            state = self.advance(state, correction(problem, state.estimate, state.uncertainty))
-        return state.estimate
+            problem, update = self.correct(problem, state)
+            state = self.advance(state, update)
+        return setup.volume(state.estimate)
+
+    @staticmethod
+    def correct(problem: Problem, state: State) -> tuple[Problem, torch.Tensor]:
+        """The problem for the next stage, and this stage's correction from the data."""
+        update = correction(problem, state.estimate, state.uncertainty)
+        return (problem if state.stage else with_misfit_as_noise(problem, state.estimate + update)), update
 
     @torch.no_grad()
     def advance(self, state: State, correction: torch.Tensor) -> State:

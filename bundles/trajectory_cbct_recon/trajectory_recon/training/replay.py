@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from cbctkit.images import resample
 from cbctkit.solvers import coverage
 from cbctkit.solvers.setup import Setup
-from trajectory_recon.consistency import correction
 from trajectory_recon.network import UnrolledNetwork
 from trajectory_recon.stages import LEAST_UNCERTAINTY, State
 from trajectory_recon.training.scenes import Scene
@@ -95,9 +94,9 @@ def _rollout(network: UnrolledNetwork, scene: Scene) -> Iterator[_Memory]:
     seen = coverage(scan.trajectory, setup.working_grid, most_voxels=24).data.to(target.device)
     seen = F.interpolate((seen / seen.max())[None, None], target.shape, mode="trilinear")[0, 0]
     weight = ((seen - 0.4) / 0.2).clamp(0.01, 1)  # what few views see counts little
-    state = State.first(setup.problem)
+    state, problem = State.first(setup.problem), setup.problem
     for _ in range(network.stages):
-        update = correction(setup.problem, state.estimate, state.uncertainty)
+        problem, update = network.correct(problem, state)
         values = torch.cat(
             [state.features(update).movedim(0, -1), torch.stack([target - state.estimate, weight], -1)], -1
         )
