@@ -70,7 +70,7 @@ class MeasuredReference:
         low, high = CLASSES_HU["soft tissue"]
         soft = field & pair.has_ct & (pair.ct > low) & (pair.ct < high)
         inner = shrunk(body_mask(image.with_data(pair.corrected)), (6, 6, 0))
-        gas, metal = inner & (pair.corrected < GAS_BELOW_HU - 200), inner & (self.cbct.image.data > _METAL_HU)
+        gas, metal = inner & (pair.corrected < GAS_BELOW_HU - 200), inner & (pair.corrected > _METAL_HU)
         scores = {
             "soft_tissue_hu": quantile(image.data[soft], 0.5) - quantile(pair.ct[soft], 0.5)
             if soft.any()

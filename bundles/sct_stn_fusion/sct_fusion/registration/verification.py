@@ -1,7 +1,8 @@
 """Whether a registration can be trusted.
 
 A deformation can make any two patients look roughly alike. It cannot give them the same fine detail of bone, and it
-has to bend the bones to try.
+has to bend the bones to try. Noise and a change of posture lower the match too, but then the rigid pose alone already
+explains most of it.
 """
 
 import torch
@@ -12,42 +13,53 @@ from cbctkit.geometry import Alignment
 from sct_fusion.filters import reduced
 from sct_fusion.registration.level import Level, equalized, high_pass
 
-_REFUSED_BELOW = 0.24
-_DOUBTFUL_BELOW = 0.33
-_SHIFT_MM = 100.0  # a shift of the bones by this much would cost the whole score
+_GOOD_SCORE = 0.33
+_FAIR_SCORE = 0.24
+_LEAST_RIGID_CORRELATION = 0.12
+_LEAST_RIGID_SHARE = 0.45  # of the correlation after deformation
+_MOST_BONE_SHIFT_MM = 15.0
+_SCORE_PER_MM = 0.01
 _LEAST_OVERLAP = 0.1
 _LEAST_BONE_ML = 15.0
 
 
 def verify(level: Level, alignment: Alignment) -> Check:
     """The check of a registration, judged at the finest `level`. One that has failed is an `InputError`."""
-    score = match_score(level, alignment)
-    if not score >= _REFUSED_BELOW:
-        raise InputError(
-            f"The planning CT does not match the CBCT: their bones score {score:.2f}, and {_REFUSED_BELOW} is needed. "
-            "Check that both show the same part of the same patient, in the same orientation."
-        )
+    correlation, bone = _bone_correlation(level, alignment)
+    strain, shift_mm = _bending(alignment, bone)
+    score = correlation - strain - _SCORE_PER_MM * shift_mm
+    if not score >= _FAIR_SCORE:
+        rigid = _bone_correlation(level, Alignment(alignment.matrix))[0]
+        needed = max(_LEAST_RIGID_CORRELATION, _LEAST_RIGID_SHARE * correlation)
+        if not (rigid >= needed and shift_mm <= _MOST_BONE_SHIFT_MM):
+            raise InputError(
+                f"The planning CT does not match the CBCT: no pose fits their bones (score {score:.2f}). "
+                "Check that both show the same part of the same patient, in the same orientation."
+            )
     message = f"The registered images' bones match with a score of {score:.2f}."
-    advice = "" if score >= _DOUBTFUL_BELOW else " That is low: inspect the overlays and confirm the patient."
+    advice = "" if score >= _GOOD_SCORE else " That is low: inspect the overlays and confirm the patient."
     return Check("registration", not advice, message + advice, score)
 
 
-def match_score(level: Level, alignment: Alignment) -> float:
-    """Correlation of the finest detail in bone, less its mean strain and shift. Without bone, all tissue counts."""
+def _bone_correlation(level: Level, alignment: Alignment) -> tuple[float, torch.Tensor]:
+    """Correlation of the finest detail in bone, and the mask of that bone. Without bone, all tissue counts."""
     fixed, moving, importance = level.details(alignment, emphasis=1.0)
-    shared = importance > 0
-    tissue = level.field & (level.cbct.data > -500)
+    shared, tissue = importance > 0, level.field & (level.cbct.data > -500)
     if (shared & tissue).sum() <= _LEAST_OVERLAP * tissue.sum():
-        return 0.0
+        return 0.0, tissue
     region = importance > 1.5
     if int(region.sum()) * level.grid.spacing_mm.prod() < 1000 * _LEAST_BONE_ML:
         region = shared & tissue
     finest = 3 * high_pass(high_pass(torch.stack([fixed, moving]), shared), shared)
     fixed, moving = equalized(finest)[:, region]
-    score = torch.cosine_similarity(fixed, moving, dim=0)
-    if alignment.displacement is not None and alignment.grid is not None:
-        slopes = torch.gradient(alignment.displacement, spacing=alignment.grid.spacing_mm.tolist(), dim=(1, 2, 3))
-        weight = reduced(region.float(), alignment.grid.shape)
-        cost = torch.cat(slopes).square().sum(dim=0).sqrt() + alignment.displacement.norm(dim=0) / _SHIFT_MM
-        score -= (cost * weight).sum() / weight.sum()
-    return float(score)
+    return float(torch.cosine_similarity(fixed, moving, dim=0)), region
+
+
+def _bending(alignment: Alignment, region: torch.Tensor) -> tuple[float, float]:
+    """The deformation's mean strain and mean length (mm) in the mask `region`."""
+    if alignment.displacement is None or alignment.grid is None:
+        return 0.0, 0.0
+    slopes = torch.gradient(alignment.displacement, spacing=alignment.grid.spacing_mm.tolist(), dim=(1, 2, 3))
+    weight = reduced(region.float(), alignment.grid.shape)
+    strain, shift_mm = (field.square().sum(dim=0).sqrt() for field in (torch.cat(slopes), alignment.displacement))
+    return float((strain * weight).sum() / weight.sum()), float((shift_mm * weight).sum() / weight.sum())
