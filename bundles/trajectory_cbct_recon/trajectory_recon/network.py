@@ -14,7 +14,7 @@ from cbctkit.solvers.setup import Setup
 from cbctkit.workflows.devices import has_bfloat16
 from trajectory_recon.consistency import correction, with_misfit_as_noise
 from trajectory_recon.refiner import Refiner
-from trajectory_recon.stages import FEATURES, GAIN, LEAST_UNCERTAINTY, MOST_UNCERTAINTY, State
+from trajectory_recon.stages import FEATURES, GAIN, LEAST_UNCERTAINTY, MOST_UNCERTAINTY, State, useful_stages
 from trajectory_recon.tiling import tiles
 
 _BYTES_PER_VOXEL = 400  # of one pass through the refiner, in float32
@@ -45,9 +45,8 @@ class UnrolledNetwork(nn.Module):
     def reconstruct(self, scan: Scan, grid: Grid) -> Volume:
         """Attenuation per mm on `grid`."""
         setup = Setup.of(scan, grid)
-        is_dense = len(scan) >= max(0.75 * max(setup.problem.grid.shape[:2]), 100)  # settles sooner
         state, problem = State.first(setup.problem), setup.problem
-        for _ in track(range(min(self.stages, 3) if is_dense else self.stages), "Refining"):
+        for _ in track(range(useful_stages(problem, self.stages)), "Refining"):
             problem, update = self.correct(problem, state)
             state = self.advance(state, update)
         return setup.volume(state.estimate)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from cbctkit.solvers.primal_dual import minimize_tv
 from cbctkit.solvers.problem import Problem
+from cbctkit.solvers.redundancy import Arc
 
 FEATURES = 8
 GAIN = 8.0  # brings differences between estimates to about 1
@@ -26,7 +27,7 @@ class State:
 
     @classmethod
     def first(cls, problem: Problem) -> "State":
-        epochs = 6 if len(problem.data) <= 64 else 3
+        epochs = (6 if len(problem.data) <= 64 else 3) * (5 if _is_limited_arc(problem) else 1)
         start = minimize_tv(problem, epochs, strength=0.7, coarse_epochs=4 * epochs, description="Starting")
         information = problem.zeros()
         for views, projector in problem.pieces:
@@ -50,6 +51,18 @@ class State:
             torch.full_like(correction, 1 / (1 + self.stage)),
         ]
         return torch.stack(channels, dim=-1).movedim(-1, 0)
+
+
+def useful_stages(problem: Problem, most: int) -> int:
+    """Dense scans settle after three stages. On limited arcs, where TV does more of the work, a third one drifts."""
+    if _is_limited_arc(problem):
+        return min(most, 2)
+    is_dense = len(problem.data) >= max(0.75 * max(problem.grid.shape[:2]), 100)
+    return min(most, 3) if is_dense else most
+
+
+def _is_limited_arc(problem: Problem) -> bool:
+    return Arc.of(problem.gantry.angles_rad).length < torch.pi
 
 
 def _local_range(volume: torch.Tensor) -> torch.Tensor:
