@@ -15,7 +15,7 @@ from sct_fusion.quality import depth_change_mm
 from sct_fusion.tissues import CLASSES_HU, GAS_BELOW_HU, body_mask, lung_mask
 
 _CHANGED_HU = 250.0
-_METAL_HU = 1500.0
+_METAL_HU = 800.0  # thin metal at 2 mm, where the planning CT has no bone
 _LEAST_GAS_ML = 5.0
 
 
@@ -70,7 +70,8 @@ class MeasuredReference:
         low, high = CLASSES_HU["soft tissue"]
         soft = field & pair.has_ct & (pair.ct > low) & (pair.ct < high)
         inner = shrunk(body_mask(image.with_data(pair.corrected)), (6, 6, 0))
-        gas, metal = inner & (pair.corrected < GAS_BELOW_HU - 200), inner & (pair.corrected > _METAL_HU)
+        gas = inner & (pair.corrected < GAS_BELOW_HU - 200)
+        metal = inner & pair.has_ct & (pair.corrected > _METAL_HU) & (pair.ct < 200)
         scores = {
             "soft_tissue_hu": quantile(image.data[soft], 0.5) - quantile(pair.ct[soft], 0.5)
             if soft.any()
