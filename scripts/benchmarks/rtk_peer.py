@@ -46,8 +46,6 @@ class Contest:
             write_scan(self.scan, folder / "scan.mha", folder / "geometry.xml")
             write_volume(self.truth, folder / "truth.mha")
             self.projections, self.volume = itk.imread(folder / "scan.mha"), itk.imread(folder / "truth.mha")
-            self.weights = itk.imread(folder / "scan.mha")
-            self.weights.FillBuffer(1)
             self._reader = itk.RTK.ThreeDCircularProjectionGeometryXMLFileReader.New(Filename=f"{name}/geometry.xml")
             self._reader.GenerateOutputInformation()
 
@@ -56,13 +54,8 @@ class Contest:
         zeros = itk.RTK.ConstantImageSource[_IMAGE].New()
         zeros.SetInformationFromImage(output_like)
         algorithm = kind.New(Geometry=self._reader.GetOutputObject(), **settings)
-        if hasattr(algorithm, "SetMainLoop_iterations"):  # this one filter names its inputs, and wants weights
-            algorithm.SetInputVolume(zeros.GetOutput())
-            algorithm.SetInputProjectionStack(source)
-            algorithm.SetInputWeights(self.weights)
-        else:
-            algorithm.SetInput(0, zeros.GetOutput())
-            algorithm.SetInput(1, source)
+        algorithm.SetInput(0, zeros.GetOutput())
+        algorithm.SetInput(1, source)
         algorithm.Update()
         return torch.from_numpy(itk.array_view_from_image(algorithm.GetOutput()))
 
@@ -108,20 +101,17 @@ def solvers(size: int | None) -> Iterator[Result]:
 
 
 def _tv_to_the_same_error(contest: Contest) -> Result:
-    """RTK's best error over a few weights of both its TV solvers, and our first iteration count that matches it."""
+    """RTK's best error over a few weights of its ADMM solver, and our first iteration count that matches it."""
     admm = partial(contest.solve, itk.RTK.ADMMTotalVariationConeBeamReconstructionFilter[_IMAGE])
-    alternating = partial(contest.solve, itk.RTK.RegularizedConjugateGradientConeBeamReconstructionFilter[_IMAGE])
-    runs = [partial(admm, AL_iterations=10, CG_iterations=4, Alpha=alpha, Beta=1000.0) for alpha in (0.3, 1.0, 3.0)]
-    loops = {"MainLoop_iterations": 10, "CG_iterations": 4, "TV_iterations": 10}
-    switches = {"PerformPositivity": True, "PerformTVSpatialDenoising": True}
-    runs += [partial(alternating, GammaTV=gamma, **loops, **switches) for gamma in (1e-4, 3e-4, 1e-3)]
+    runs = [
+        partial(admm, AL_iterations=10, CG_iterations=4, Alpha=alpha, Beta=1000.0) for alpha in (1.0, 3.0, 10.0, 30.0)
+    ]
     errors = [mse(run(), contest.truth.data) for run in runs]
     best = int(np.nanargmin(errors))
     for iterations in 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64:
         ours = partial(tv, contest.scan, contest.grid, iterations=iterations)
         if mse(ours().data, contest.truth.data) <= errors[best]:
-            peer = f"RTK, {'ADMM' if 'Alpha' in runs[best].keywords else 'regularised CG'}"
-            return f"TV to the same error; {contest.label}", peer, seconds(runs[best], 2), seconds(ours, 2)
+            return f"TV to the same error; {contest.label}", "RTK, ADMM", seconds(runs[best], 2), seconds(ours, 2)
     raise SystemExit(f"TV did not reach RTK's error of {errors[best]:.3g}.")
 
 

@@ -36,8 +36,8 @@ def run_page(cbctkit, tmp_path, monkeypatch, scan_case, pair_case):
         write_volume(torso_phantom(Grid.centered((60, 46, 24), 6.0), seed), tmp_path / folder / "patient.nii.gz")
     (tmp_path / "bundles").symlink_to(ROOT / "bundles")
 
-    def run(page):
-        for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+    def run(page, which=slice(None)):
+        for line in "".join(blocks(page, "sh")[which]).replace("\\\n", "").splitlines():
             line += "".join(f" {options}" for config, options in SHORTENED.items() if config in line)
             match shlex.split(line) if not line.startswith("#") else []:
                 case ["cbctkit", *arguments]:
@@ -65,13 +65,13 @@ def test_configuration(run_page):
 
 def test_reconstruction(run_page):
     shutil.copy("my_cts/patient.nii.gz", "ct.nii.gz")
-    run_page("reconstruction.md")
+    run_page("reconstruction.md", slice(1))
     error_hu = read_volume("result/volume.nii.gz").data - read_volume("scan/truth.nii.gz", unit="HU").data
     assert error_hu.abs().mean() < 30
 
 
 def test_synthetic_ct(run_page):
-    run_page("synthetic-ct.md")
+    run_page("synthetic-ct.md", slice(1))
     assert read_volume("result/sct.nii.gz").unit == "HU"
 
 

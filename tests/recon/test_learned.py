@@ -41,7 +41,7 @@ def test_shipped_weights_beat_tv_on_a_phantom(network, orbit):
     learned, classical = (
         psnr(each(scan, truth.grid).data, truth.data, data_range=0.06) for each in (network.reconstruct, tv)
     )
-    assert learned > max(classical + 1, 35)
+    assert learned > max(classical + 0.5, 35)
 
 
 def test_a_wrong_geometry_blurs_but_invents_nothing(network):

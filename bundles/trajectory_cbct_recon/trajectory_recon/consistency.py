@@ -60,5 +60,12 @@ def with_misfit_as_noise(problem: Problem, fitted: torch.Tensor) -> Problem:
     return replace(problem, variance=variance)
 
 
+def is_contradictory(problem: Problem, with_misfit: Problem) -> bool:
+    """Whether the misfit is several times the noise for most rays through the object."""
+    views = slice(None, None, max(len(problem.data) // 8, 1))
+    through_object = problem.data[views] >= 0.2 * problem.data[views].max()
+    return bool((with_misfit.variance[views] / problem.variance[views])[through_object].float().median() > 4)
+
+
 def _dot(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return torch.dot(first.flatten(), second.flatten())

@@ -12,7 +12,7 @@ from cbctkit.progress import track
 from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup
 from cbctkit.workflows.devices import has_bfloat16
-from trajectory_recon.consistency import correction, with_misfit_as_noise
+from trajectory_recon.consistency import correction, is_contradictory, with_misfit_as_noise
 from trajectory_recon.refiner import Refiner
 from trajectory_recon.stages import FEATURES, GAIN, LEAST_UNCERTAINTY, MOST_UNCERTAINTY, State, useful_stages
 from trajectory_recon.tiling import tiles
@@ -49,6 +49,8 @@ class UnrolledNetwork(nn.Module):
         for _ in track(range(useful_stages(problem, self.stages)), "Refining"):
             problem, update = self.correct(problem, state)
             state = self.advance(state, update)
+            if state.stage == 2 and is_contradictory(setup.problem, problem):
+                break  # further stages would fit the contradiction
         return setup.volume(state.estimate)
 
     @staticmethod
