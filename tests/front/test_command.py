@@ -27,7 +27,9 @@ def names(folder):
 
 def test_help_imports_nothing_heavy():
     code = "import atexit, sys, cbctkit.cli; atexit.register(lambda: print(*sys.modules)); cbctkit.cli.main()"
-    printed = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", code, "--help"], capture_output=True, encoding="utf-8", check=True
+    ).stdout
     assert "synthesize" in printed and not {"torch", "numpy", "monai"} & set(printed.split())
 
 
@@ -45,11 +47,11 @@ def test_reconstruct_by_default(cbctkit, scan, scan_case, tmp_path):
     assert names(tmp_path / "out") == ["report.html", "result.json", "volume.nii.gz"]
     volume, truth = read_volume(tmp_path / "out/volume.nii.gz"), read_volume(scan_case / "truth.nii.gz")
     assert volume.grid.matches(truth.grid) and (volume.data - truth.data).norm() < 0.15 * truth.data.norm()
-    result = json.loads((tmp_path / "out/result.json").read_text())
+    result = json.loads((tmp_path / "out/result.json").read_text("utf-8"))
     shipped = (api.ReconstructionJob.bundle_root / "models/model.pt").read_bytes()
     assert (result["method"], result["weights_sha256"]) == ("learned", hashlib.sha256(shipped).hexdigest())
     assert result["checks"] and result["timings"] and len(result["curves"]["view_residuals"]) == 40
-    assert all(scan_case.name not in (tmp_path / "out" / name).read_text() for name in jobs.SUMMARY_FILES)
+    assert all(scan_case.name not in (tmp_path / "out" / name).read_text("utf-8") for name in jobs.SUMMARY_FILES)
 
 
 def test_reconstruct_in_hu_equals_the_api(cbctkit, scan, tmp_path):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
 
 
 def blocks(page, language):
-    found = re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    found = re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
     assert found
     return found
 

@@ -57,7 +57,9 @@ def test_what_monai_would_ignore_is_refused(configs, config, options, cause, tmp
 
 def test_the_runner_reports_in_one_line():
     command = [sys.executable, "-W", "ignore", "-m", "monai.bundle", "run", "--config_file", FUSION / "inference.json"]
-    run = subprocess.run([*command, "--cbct", "nowhere.nii", "--method", "deformed-ct"], capture_output=True, text=True)
+    run = subprocess.run(
+        [*command, "--cbct", "nowhere.nii", "--method", "deformed-ct"], capture_output=True, encoding="utf-8"
+    )
     assert run.returncode == 1 and run.stderr.splitlines()[-1].startswith("Error: ")
     assert "nowhere.nii" in run.stderr and "Traceback" not in run.stderr
 
@@ -80,7 +82,7 @@ def test_configs_have_monais_required_ids(configs, config, kind, tmp_path):
 
 @each_bundle
 def test_metadata_describes_the_network_and_the_version(configs):
-    metadata = json.loads((configs / "metadata.json").read_text())
+    metadata = json.loads((configs / "metadata.json").read_text("utf-8"))
     assert metadata["version"] == library.__version__ and metadata["version"] in metadata["changelog"]
     files = {"meta_file": str(configs / "metadata.json"), "config_file": str(configs / "inference.json")}
     monai.bundle.verify_net_in_out("network_def", **files)

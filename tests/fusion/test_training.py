@@ -80,5 +80,7 @@ def test_the_bundle_trains_and_evaluates_from_another_directory(ct, fusion_bundl
     assert load_weights(FusionNetwork(), tmp_path / "run/best.pt").head.weight.abs().max() > 0
     options = ["--output_dir", "scores", "--weights", "run/best.pt", "--draws", "1", "--alphas", "[]"]
     run("evaluation", "evaluate.json", *options)
-    rows = {row["method"]: row for row in csv.DictReader((tmp_path / "scores/cases.csv").read_text().splitlines())}
+    rows = {
+        row["method"]: row for row in csv.DictReader((tmp_path / "scores/cases.csv").read_text("utf-8").splitlines())
+    }
     assert float(rows["learned"]["changed_mae_hu"]) < float(rows["rigid CT"]["changed_mae_hu"])

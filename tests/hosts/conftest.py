@@ -26,7 +26,9 @@ class Shell:
 
     def __call__(self, *command, succeeds=True, **variables):
         environment = self.environment | variables
-        run = subprocess.run(list(map(str, command)), cwd=self.folder, env=environment, capture_output=True, text=True)
+        run = subprocess.run(
+            list(map(str, command)), cwd=self.folder, env=environment, capture_output=True, encoding="utf-8"
+        )
         assert (run.returncode == 0) == succeeds, f"{run.stdout[-3000:]}\n{run.stderr[-3000:]}"
         return run
 

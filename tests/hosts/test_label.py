@@ -42,7 +42,7 @@ def post(module_shell, bundles, inputs):
     try:
         deadline = time.monotonic() + 300
         while request("info/")[0] != 200:
-            assert server.poll() is None and time.monotonic() < deadline, (folder / "server.log").read_text()
+            assert server.poll() is None and time.monotonic() < deadline, (folder / "server.log").read_text("utf-8")
             time.sleep(1)
         yield lambda route, *options: request(route, "--request", "POST", *options)
     finally:
@@ -51,7 +51,7 @@ def post(module_shell, bundles, inputs):
 
 
 def shorten_training(config_file):
-    config = json.loads(config_file.read_text())
+    config = json.loads(config_file.read_text("utf-8"))
     config_file.write_text(json.dumps(config | {"patches_per_epoch": 6}))
 
 
@@ -86,7 +86,7 @@ def test_options_reach_the_bundle_and_checks_come_back(post, inputs):
     request = "-F", f"file=@{projections}", *params(geometry=geometry, method="fdk", voxel_mm=3, hu=True)
     volume = nibabel.load(post(f"infer/{RECON}?output=image", *request)[1])
     assert volume.header.get_zooms() == pytest.approx((3, 3, 3)) and np.median(volume.get_fdata()) < -500
-    result = json.loads(post(f"infer/{RECON}?output=json", *request)[1].read_text())
+    result = json.loads(post(f"infer/{RECON}?output=json", *request)[1].read_text("utf-8"))
     assert result["unit"] == "HU" and any("FDK" in check["name"] for check in result["checks"])
 
 
@@ -98,7 +98,7 @@ def test_wrong_weights_and_a_missing_geometry_are_errors(post, module_shell, inp
     ):
         assert post(f"infer/{RECON}?output=image", "-F", f"file=@{projections}", *params(**entries))[0] == 500
         post("info/")  # the server logs an error after it has answered
-        assert cause in (module_shell.folder / "server.log").read_text()
+        assert cause in (module_shell.folder / "server.log").read_text("utf-8")
 
 
 def test_training_starts_from_the_shipped_weights_and_leaves_them(post, module_shell):

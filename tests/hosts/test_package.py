@@ -19,7 +19,7 @@ def test_an_installed_package_runs_the_demo_with_both_default_models(shell, arch
     )
 
     assert str(shell.folder / "demo/report.html") in shell("venv/bin/cbctkit", "demo", "--out", "demo").stdout
-    result = json.loads((shell.folder / "demo/result.json").read_text())
+    result = json.loads((shell.folder / "demo/result.json").read_text("utf-8"))
     assert all(result[step]["weights_sha256"] for step in ("reconstruction", "synthesis"))
     (errors,) = result["measurements"].values()
     assert errors["Synthetic CT"] < 0.5 * min(errors["CBCT"], errors["Planning CT"])

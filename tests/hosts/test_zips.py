@@ -86,4 +86,4 @@ def test_fine_tuned_weights_serve_inference(shell, bundles, inputs, short_traini
     assert not all(map(torch.equal, torch.load(best).values(), torch.load(shipped).values()))
     files = [part for role, path in inputs[bundle].items() for part in (f"--{role}", path)]
     runner(shell, root, "run inference", "inference.json", *files, "--weights", best, "--output_dir", "out")
-    assert weights_hash(best) in (shell.folder / "out/result.json").read_text()
+    assert weights_hash(best) in (shell.folder / "out/result.json").read_text("utf-8")

@@ -108,7 +108,9 @@ def test_contours_land_where_the_alignment_says(exported):
 @pytest.mark.skipif(not shutil.which("dciodvfy"), reason="dciodvfy (dicom3tools) is not installed")
 def test_an_independent_validator_finds_no_error(exported):
     for name in ("ct/0001.dcm", "registration.dcm", "rtstruct.dcm"):
-        report = subprocess.run(["dciodvfy", exported[0] / name], capture_output=True, text=True, errors="replace")
+        report = subprocess.run(
+            ["dciodvfy", exported[0] / name], capture_output=True, encoding="utf-8", errors="replace"
+        )
         assert (report.returncode, [line for line in report.stderr.splitlines() if line.startswith("Error")]) == (0, [])
 
 

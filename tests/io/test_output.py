@@ -15,7 +15,7 @@ def produce(folder, names, text="new", **options):
 
 
 def contents(folder):
-    return {path.name: path.read_text() for path in folder.iterdir()}
+    return {path.name: path.read_text("utf-8") for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("exists", [False, True])

@@ -210,7 +210,7 @@ def test_rtks_matrices_lead_to_the_headers_mm(files, offset_mm):
     folder = files[0].parent
     scan = read_scan(files[0], write_geometry(folder, "rtk.xml", ANGLES, offset_mm), pixel_mm=PIXEL)
     write_scan(scan, folder / "p.mha", folder / "g.xml")
-    (folder / "m.txt").write_text("".join(re.findall("<Matrix>([^<]*)", (folder / "g.xml").read_text())))
+    (folder / "m.txt").write_text("".join(re.findall("<Matrix>([^<]*)", (folder / "g.xml").read_text("utf-8"))))
     trajectory = read_scan(folder / "p.mha", folder / "m.txt").trajectory
     np.testing.assert_allclose(trajectory.vectors, scan.trajectory.vectors, atol=1e-6)
 

@@ -19,5 +19,5 @@ def test_training_then_evaluation_through_the_real_configs(tmp_path, monkeypatch
     with Path("scores/cases.csv").open() as file:
         scores = {(row["setting"], row["method"]): float(row["psnr"]) for row in csv.DictReader(file)}
     assert scores["saddle", "learned"] > scores["saddle", "fdk"] > scores["saddle", "tv 1000"]
-    comparison = Path("scores/comparison.md").read_text()
+    comparison = Path("scores/comparison.md").read_text("utf-8")
     assert comparison.count("| tv 1 |") == 2 and "tv 1000" not in comparison

@@ -35,7 +35,7 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path):
     figures = [orbit_figure(make_orbit("wobble", Scanner(), 9), GRID), curve_figure(text, text, {0: 0.0}, text)]
     checks = [Check(text, False, text)]
     write_report([Summary(title=text, method=text, settings={text: [text]}, checks=checks, figures=figures)], tmp_path)
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text("utf-8")
     assert "<script" not in page and "&lt;script&gt;" in page and "not a medical device" in page
     assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"] * 4
     for picture in (picture for figure in figures for picture in figure.pictures):
@@ -46,6 +46,6 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path):
 def test_the_result_is_strict_json(tmp_path):
     check = Check("fit", np.False_, "None found.", np.float32("nan"))
     write_result(Summary(title="", method="tv", settings={"mm": np.ones(2)}, checks=[check]).record(), tmp_path)
-    result = json.loads((tmp_path / "result.json").read_text())
+    result = json.loads((tmp_path / "result.json").read_text("utf-8"))
     assert result["checks"] == [{"name": "fit", "passed": False, "message": "None found.", "value": None}]
     assert result["settings"] == {"mm": [1.0, 1.0]}
