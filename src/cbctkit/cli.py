@@ -1,7 +1,6 @@
 """The `cbctkit` command. Each command imports what it needs, so that `--help` answers at once."""
 
 import gc
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -167,7 +166,6 @@ def pack(out: Out = Path("dist"), overwrite: Overwrite = False) -> None:
 
 def main() -> None:
     """Run a command. Bad input gets one line and a non-zero exit code."""
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # PyTorch's idle threads would spin on the projector's cores
     gc.set_threshold(50_000)  # collecting among PyTorch's many objects slows its import
     try:
         status = app(standalone_mode=False)
