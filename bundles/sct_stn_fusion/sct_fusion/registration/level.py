@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.geometry.sampling import world_to_sampler
+from cbctkit.geometry.sampling import is_inside, sample, world_to_sampler
 from cbctkit.images import AIR_HU, Volume, resample, smooth
 from sct_fusion.filters import enlarged, grown, local_mean, reduced, shrunk
 
@@ -59,9 +58,7 @@ class Level:
         if alignment.displacement is not None:
             offsets = torch.tensordot(image.new_tensor(to_sampler[:3, :3]), alignment.displacement, 1)
             positions += enlarged(offsets, self.grid.shape).movedim(0, -1)
-        values = F.grid_sample(image[None], positions[None], padding_mode="border", align_corners=False)[0]
-        x, y, z = (positions.abs_() <= 1).unbind(dim=-1)
-        return values, self.field & x & y & z
+        return sample(image, positions), self.field & is_inside(positions)
 
     def details(self, alignment: Alignment, emphasis: float = 0.0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """High-pass CBCT, high-pass CT, and each voxel's importance, which is 0 unless both exist."""
