@@ -48,12 +48,19 @@ def _ours(grid: Grid, trajectory: Trajectory) -> Jobs:
 def _astra(grid: Grid, trajectory: Trajectory) -> Jobs:
     views, rows, columns = trajectory.shape
     geometry = astra.create_proj_geom("cone_vec", rows, columns, np.array(trajectory.vectors).reshape(views, 12))
-    projector = astra.create_projector("cuda3d", geometry, astra.create_vol_geom(*grid.shape))
+    box = astra.create_vol_geom(*grid.shape)
+    projector = astra.create_projector("cuda3d", geometry, box)
     volume, projections = torch.rand(grid.shape, device="cuda"), torch.rand((rows, views, columns), device="cuda")
     forward = partial(astra.projector3d.direct_FP, projector, volume, out=torch.empty_like(projections))
     back = partial(astra.projector3d.direct_BP, projector, projections, out=torch.empty_like(volume))
+    settings = {
+        "type": "FDK_CUDA",
+        "ProjectionDataId": astra.data3d.link("-sino", geometry, projections),
+        "ReconstructionDataId": astra.data3d.link("-vol", box, volume),
+    }
     return {
         "forward": forward,
+        "whole FDK": partial(astra.algorithm.run, astra.algorithm.create(settings)),
         "back": back,
         "forward and adjoint (one CGLS step)": lambda: (forward(), back()),
         "back, 16 channels": lambda: [back() for _ in range(_CHANNELS)],

@@ -67,15 +67,12 @@ def operators(size: int | None) -> Iterator[Result]:
     for orbit in "circle", "wobble":
         contest = Contest(orbit, size or 192, 60)
         projector, rtk = Projector(contest.grid, contest.scan.trajectory), itk.RTK
+        forward = partial(contest.run, rtk.JosephForwardProjectionImageFilter[_IMAGE, _IMAGE], contest.projections)
         jobs: dict[str, Any] = {
-            "forward": (
-                partial(
-                    contest.run,
-                    rtk.JosephForwardProjectionImageFilter[_IMAGE, _IMAGE],
-                    contest.projections,
-                    contest.volume,
-                ),
-                partial(projector.forward, contest.truth.data),
+            "forward": (partial(forward, contest.volume), partial(projector.forward, contest.truth.data)),
+            "forward, with no air to skip": (
+                partial(forward, itk.add_image_filter(contest.volume, constant2=0.01)),
+                partial(projector.forward, contest.truth.data + 0.01),
             ),
             "exact adjoint": (
                 partial(contest.solve, rtk.JosephBackProjectionImageFilter[_IMAGE, _IMAGE]),

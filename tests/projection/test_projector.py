@@ -189,3 +189,12 @@ def test_wrong_shapes_are_named():
         Projector(grid, [trajectory] * 2)(torch.zeros(3, *grid.shape))
     with pytest.raises(InputError, match="need one"):
         Projector(grid, [trajectory, trajectory[:2]])
+
+
+@given(seeds)
+def test_air_round_an_object_changes_nothing(seed):
+    grid, trajectory = random_setup(seed)
+    volume = torch.zeros(grid.shape)
+    volume[1:-1, 2:, :-2] = 1 + torch.rand_like(volume[1:-1, 2:, :-2])
+    projector = Projector(grid, trajectory)
+    torch.testing.assert_close(projector(volume), projector(volume + 1e-20), atol=2e-3, rtol=1e-4)

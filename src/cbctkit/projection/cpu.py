@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from cbctkit.projection.cpu_kernels import BLOCK, fill_cells, fold_cells, new_plan, trace_rays, visit_voxels
+from cbctkit.projection.cpu_kernels import BLOCK, fill_cells, fold_cells, trace_rays, visit_voxels
 from cbctkit.projection.tables import drivers, lined_up
 from cbctkit.projection.threads import share
 
@@ -19,9 +19,11 @@ _LEAST_PIECE = 2**19  # samples; a smaller piece would not repay its call
 
 
 def joseph(volumes: torch.Tensor, rays: np.ndarray, projections: torch.Tensor, *, transpose: bool) -> None:
-    trace = _trace_back if transpose else _trace_forward
+    trace, arrays = _trace_back if transpose else _trace_forward, volumes.numpy()
+    if not transpose:
+        arrays, rays = _without_air(arrays, rays)
     for order, views in drivers(rays, projections.shape[2:]):
-        for volume, stack in zip(volumes.numpy(), projections.numpy(), strict=True):
+        for volume, stack in zip(arrays, projections.numpy(), strict=True):
             trace(volume.transpose(order), order[0], np.ascontiguousarray(rays[:, order]), views, stack)
 
 
@@ -31,9 +33,21 @@ def voxel_driven(volumes: torch.Tensor, matrices: np.ndarray, projections: torch
         (_gather_views if transpose else _splat_voxels)(volume, matrices, stack)
 
 
+def _without_air(volumes: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The volumes less their outer slices of zeros, and the rays for what is left."""
+    rays = rays.copy()
+    for axis in range(3):
+        slices = volumes.swapaxes(0, axis + 1)
+        first = next((n for n in range(len(slices)) if slices[n].any()), 0)
+        last = next((n for n in range(len(slices) - 1, first, -1) if slices[n].any()), first)
+        volumes = slices[first : last + 1].swapaxes(0, axis + 1)
+        rays[:, axis, 0] -= first
+    return volumes, rays
+
+
 def _trace_forward(volume: np.ndarray, axis: int, rays: np.ndarray, views: np.ndarray, stack: np.ndarray) -> None:
     def add_to_rows(cells: np.ndarray, first: int, start: int, stop: int) -> None:
-        trace_rays(cells, new_plan(cells), first, axis, rays, views, stack, start, stop, False)
+        trace_rays(cells, first, axis, rays, views, stack, start, stop, False)
 
     buffer = _new_cells(volume[: _slab_slices(volume, views)])
     rows = _piece(stack.shape[1], len(views) * stack.shape[2] * len(buffer))
@@ -45,7 +59,7 @@ def _trace_forward(volume: np.ndarray, axis: int, rays: np.ndarray, views: np.nd
 def _trace_back(volume: np.ndarray, axis: int, rays: np.ndarray, views: np.ndarray, stack: np.ndarray) -> None:
     def add_to_slab(first: int, last: int) -> None:
         cells = _new_cells(volume[first:last])
-        trace_rays(cells, new_plan(cells), first, axis, rays, views, stack, 0, stack.shape[1], True)
+        trace_rays(cells, first, axis, rays, views, stack, 0, stack.shape[1], True)
         fold_cells(cells, volume[first:last])
 
     threads = torch.get_num_threads()
@@ -55,7 +69,7 @@ def _trace_back(volume: np.ndarray, axis: int, rays: np.ndarray, views: np.ndarr
 
 def _gather_views(volume: np.ndarray, matrices: np.ndarray, stack: np.ndarray) -> None:
     def add_to_slices(cells: np.ndarray, views: slice, start: int, stop: int) -> None:
-        visit_voxels(cells, new_plan(cells), matrices[views], volume, start, stop, False)
+        visit_voxels(cells, matrices[views], volume, start, stop, False)
 
     buffer = _new_cells(stack[:_VIEWS_AT_ONCE])
     slices = _piece(len(volume), volume[0].size * len(buffer))
@@ -67,7 +81,7 @@ def _gather_views(volume: np.ndarray, matrices: np.ndarray, stack: np.ndarray) -
 def _splat_voxels(volume: np.ndarray, matrices: np.ndarray, stack: np.ndarray) -> None:
     def add_to_views(first: int, last: int) -> None:
         cells = _new_cells(stack[first:last])
-        visit_voxels(cells, new_plan(cells), matrices[first:last], volume, 0, len(volume), True)
+        visit_voxels(cells, matrices[first:last], volume, 0, len(volume), True)
         fold_cells(cells, stack[first:last])
 
     share(add_to_views, len(stack), _VIEWS_AT_ONCE)

@@ -19,12 +19,11 @@ _STRIDED, _STACK, _CELLS = "f4[:, :, :]", "f4[:, :, ::1]", "f4[:, :, :, ::1]"
 _inlined = njit(inline="always", error_model="numpy")
 
 
-def _kernel(*argument_types: str, allocates: bool = False) -> Any:
-    """Only a kernel that `allocates` counts references to arrays, since threads would fight over those counters."""
-    return njit(f"void({', '.join(argument_types)})", nogil=True, cache=True, error_model="numpy", _nrt=allocates)
+def _kernel(*argument_types: str) -> Any:
+    return njit(f"void({', '.join(argument_types)})", nogil=True, cache=True, error_model="numpy")
 
 
-@_kernel(_STRIDED, _CELLS, "i8", "i8", allocates=True)
+@_kernel(_STRIDED, _CELLS, "i8", "i8")
 def fill_cells(images: np.ndarray, cells: np.ndarray, start: int, stop: int) -> None:
     """Write the cells' rows from `start` to `stop`."""
     count, rows, columns = images.shape
@@ -47,22 +46,23 @@ def fill_cells(images: np.ndarray, cells: np.ndarray, start: int, stop: int) -> 
                     line[4 * column + 3] = lower[column + 1] - lower[column] - across
 
 
-@_kernel(_CELLS, _STRIDED, allocates=True)
+@_kernel(_CELLS, _STRIDED)
 def fold_cells(cells: np.ndarray, images: np.ndarray) -> None:
     """The transpose of `fill_cells`, added to `images`."""
     count, rows, columns = images.shape
-    corners = np.empty((2, count, 4, columns + 1), np.float32)  # what two rows of cells owe the pixels round them
-    for row in range(rows + 1):
+    line = np.empty(columns, np.float32)
+    for row in range(rows):
         for image in range(count):
-            line, upper, lower = cells[image, row].reshape(-1), corners[(row + 1) % 2, image], corners[row % 2, image]
-            for column in range(columns + 1):
-                a, b, c, d = line[4 * column], line[4 * column + 1], line[4 * column + 2], line[4 * column + 3]
-                lower[0, column], lower[1, column] = a - b - (c - d), b - d
-                lower[2, column], lower[3, column] = c - d, d
-            if row > 0:
-                for column in range(columns):
-                    from_upper = upper[3, column] + upper[2, column + 1]
-                    images[image, row - 1, column] += from_upper + (lower[1, column] + lower[0, column + 1])
+            upper, lower = cells[image, row].reshape(-1), cells[image, row + 1].reshape(-1)
+            for column in range(columns):
+                n = 4 * column
+                from_upper = upper[n + 3] + (upper[n + 6] - upper[n + 7])
+                from_lower = (
+                    (lower[n + 1] - lower[n + 3]) + (lower[n + 4] - lower[n + 5]) - (lower[n + 6] - lower[n + 7])
+                )
+                line[column] = from_upper + from_lower
+            for column in range(columns):
+                images[image, row, column] += line[column]
 
 
 @_inlined
@@ -73,13 +73,14 @@ def _locate(position: Lanes, cell_count: int) -> tuple[Lanes, Lanes]:
     return cell, position - cell
 
 
-def new_plan(cells: np.ndarray) -> np.ndarray:
+@_inlined
+def _new_plan(cells: np.ndarray) -> np.ndarray:
     """Room for one weighted sample per image and lane, on a cache-line boundary.
 
     Planning all samples before reading any keeps the long chains of arithmetic out of the way of the loads.
     """
     room = np.empty((4 * len(cells) + 1) * WIDTH, np.float32)
-    skip = -room.ctypes.data % 64 // 4
+    skip = -np.int64(room.ctypes.data) % 64 // 4
     return room[skip : skip + 4 * len(cells) * WIDTH].reshape((len(cells), 4, WIDTH))
 
 
@@ -125,10 +126,9 @@ def _crossing(at_zero: Lanes, slope: Lanes, cell_count: int) -> tuple[Lanes, Lan
     return minimum(near, far), maximum(near, far)
 
 
-@_kernel(_CELLS, _STACK, "i8", "i8", _STACK, "i8[::1]", _STACK, "i8", "i8", "b1")
+@_kernel(_CELLS, "i8", "i8", _STACK, "i8[::1]", _STACK, "i8", "i8", "b1")
 def trace_rays(
     cells: np.ndarray,
-    plan: np.ndarray,
     first_slice: int,
     axis: int,
     rays: np.ndarray,
@@ -143,7 +143,7 @@ def trace_rays(
     Adds to the detector rows from `start` to `stop` or, with `transpose`, from them to the cells. `rays` has that
     axis first; ties between axes go to the one that comes first in the volume.
     """
-    shape = cells.shape
+    plan, shape = _new_plan(cells), cells.shape
     for block in range(start, stop, BLOCK):
         for view in views:
             source = rays[view, 0, 0] - np.float32(first_slice)
@@ -199,18 +199,12 @@ def _shadow(matrices: np.ndarray, view: int, i: int, j: int, ks: Lanes) -> tuple
     return row, column, magnification * magnification
 
 
-@_kernel(_CELLS, _STACK, _STACK, _STACK, "i8", "i8", "b1")
+@_kernel(_CELLS, _STACK, _STACK, "i8", "i8", "b1")
 def visit_voxels(
-    cells: np.ndarray,
-    plan: np.ndarray,
-    matrices: np.ndarray,
-    volume: np.ndarray,
-    start: int,
-    stop: int,
-    transpose: bool,
+    cells: np.ndarray, matrices: np.ndarray, volume: np.ndarray, start: int, stop: int, transpose: bool
 ) -> None:
     """Adds a few views to volume[start:stop] by interpolation or, with `transpose`, that part to their cells."""
-    shape = cells.shape
+    plan, shape = _new_plan(cells), cells.shape
     for block_i in range(start, stop, BLOCK):
         for block_j in range(0, volume.shape[1], BLOCK):
             for i in range(block_i, min(block_i + BLOCK, stop)):
