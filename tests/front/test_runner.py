@@ -55,6 +55,13 @@ def test_what_monai_would_ignore_is_refused(configs, config, options, cause, tmp
     assert cause in str(error) and not list(tmp_path.iterdir())
 
 
+def test_a_misspelt_key_in_an_overlay_is_refused(tmp_path):
+    (tmp_path / "overlay.json").write_text('{"learning_rat": 0.1, "dataset_dir": "nowhere"}', encoding="utf-8")
+    with pytest.raises(RuntimeError) as raised:
+        monai.bundle.run(config_file=[str(RECON / "train.json"), str(tmp_path / "overlay.json")])
+    assert "Did you mean 'learning_rate'" in str(raised.value.__cause__)
+
+
 def test_the_runner_reports_in_one_line():
     command = [sys.executable, "-W", "ignore", "-m", "monai.bundle", "run", "--config_file", FUSION / "inference.json"]
     run = subprocess.run(

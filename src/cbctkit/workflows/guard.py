@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import sys
 from collections.abc import Mapping
 from types import TracebackType
@@ -28,7 +29,10 @@ def check_command(job: str, seed: int | None = None) -> None:
         require_choice("run id", workflow.run_id, (job, "run"))
         _check_library(workflow.parser.get("_meta_#version", cbctkit.__version__))
         if "create_workflow" in callers:
-            declared = ConfigParser.load_config_files(callers["create_workflow"]["config_file"])
+            files = callers["create_workflow"]["config_file"]
+            declared = ConfigParser.load_config_files(files)
+            if not isinstance(files, str) and len(files) > 1:
+                _check_overlays(declared, ConfigParser.load_config_file(files[0]))
             _check_options(workflow.parser.get(), declared)
     if seed is not None:
         torch.manual_seed(seed)
@@ -40,6 +44,14 @@ def _check_library(bundle_version: str) -> None:
             f"This bundle is version {bundle_version}, but cbctkit {cbctkit.__version__} was imported from "
             f"{cbctkit.__path__[0]}. Use bundles of one version in a process."
         )
+
+
+def _check_overlays(merged: Mapping[str, object], base: Mapping[str, object]) -> None:
+    """A new key that nothing refers to, and that is nearly an old one, is a slip."""
+    for name in merged:
+        closest = difflib.get_close_matches(name, base, n=1, cutoff=0.8)
+        if name not in base and closest and not re.search(rf"[@%]{re.escape(name)}\b", str(merged)):
+            raise InputError(f"An overlay sets {name!r}, which nothing uses. Did you mean {closest[0]!r}?")
 
 
 def _check_options(given: Mapping[str, object], declared: Mapping[str, object]) -> None:
