@@ -2,9 +2,12 @@ import pytest
 import torch
 
 from cbctkit.errors import InputError
-from cbctkit.geometry import Grid
+from cbctkit.geometry import Grid, Scanner, make_orbit
 from cbctkit.images import Volume
 from cbctkit.metrics import dice
+from cbctkit.projection import Projector
+from cbctkit.simulation import torso_phantom
+from cbctkit.solvers.fdk import ramp_spectrum
 from sct_fusion.field_of_view import find_field_of_view
 from sct_fusion.preparation import working_cbct
 
@@ -45,6 +48,27 @@ def test_any_grey_scale_becomes_rough_hu(scale, offset):
 
 def test_a_field_without_air_keeps_its_contrast():
     assert working_cbct(Volume(scan(CYLINDER), GRID)).scale == pytest.approx(1, abs=0.05)
+
+
+def plain_fdk(patient, scanner, grid):
+    """Filtered back-projection that neither continues cut rows nor masks its result."""
+    trajectory = make_orbit("circle", scanner, 120)
+    rows = Projector(patient.grid, trajectory)(patient.to_attenuation().data)
+    filtered = torch.fft.irfft(torch.fft.rfft(rows, 256) * ramp_spectrum(256, "ramp"), 256)[..., : rows.shape[2]]
+    return Volume(Projector(grid, trajectory).backproject(filtered), grid)
+
+
+def test_the_bright_ring_of_a_plain_fdk_bounds_the_field():
+    scanner, grid = Scanner((12, 70), 4.5), Grid.centered((90, 90, 8), 3)
+    found = find_field_of_view(plain_fdk(torso_phantom(Grid.centered((120, 90, 16), 3)), scanner, grid))
+    depth_mm = scanner.field_mm[1] / 2 - grid.points()[..., :2].norm(dim=-1)
+    assert found.data[depth_mm > 12].all() and not found.data[depth_mm < 0].any()
+
+
+def test_a_phantom_with_a_dense_shell_is_no_such_ring():
+    radius = torch.hypot(X, Y)
+    values = torch.where(radius < 90, 0, torch.where(radius < 99, 1200, -1000)) + NOISE
+    assert find_field_of_view(Volume(values, GRID)).data.all()
 
 
 def test_a_blank_volume_is_refused():

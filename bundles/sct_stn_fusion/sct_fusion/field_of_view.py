@@ -1,7 +1,7 @@
 """Where a CBCT holds measurements.
 
 Scanners pad the rest of the volume with one value, and many clip air to the same value. So a padded voxel may be
-unmeasured tissue or measured air, and only the shape of the field tells which.
+unmeasured tissue or measured air, and only the shape of the field tells which. A plain FDK pads nothing.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from cbctkit.geometry import Grid
 from cbctkit.images import Volume
 from sct_fusion.filters import spanned
 
+_LEAST_RING_MM = 50.0  # radius
 _END_MM = 12.0  # the field's ends may be conical or tilted
 _MIN_ARC_DEG = 50.0
 _ARC_TOLERANCE = 1.2  # voxels
@@ -28,9 +29,9 @@ def find_field_of_view(cbct: Volume) -> Volume:
     support = _support(values)
     if min(np.count_nonzero(support.any(axis=axes)) for axes in ((0, 1), (0, 2), (1, 2))) < 4:
         raise InputError("The CBCT is blank, or under 4 voxels thick. Check that this is the reconstructed volume.")
-    field = support if support.all() else _cylinder(support, grid.spacing_mm)
+    field = None if support.all() else _cylinder(support, grid.spacing_mm)
     if field is None:
-        field = _box(support)
+        field = _box(support) & _within_bright_ring(values, grid.spacing_mm)
     return Volume(torch.from_numpy(np.ascontiguousarray(field)).to(cbct.data.device), grid)
 
 
@@ -82,6 +83,36 @@ def _round_wall(shadow: np.ndarray, spacing_mm: np.ndarray) -> tuple[float, np.n
     best = touching.argmax()
     arc_deg = np.degrees(touching[best] * spacing_mm.mean() / radii[best])
     return float(arc_deg), np.linalg.norm(pixels_mm - centers[best], axis=-1)
+
+
+def _within_bright_ring(values: np.ndarray, spacing_mm: np.ndarray) -> np.ndarray | bool:
+    """The inside of the ring that a plain FDK draws round a cut patient, about a central axis; without one, `True`.
+
+    Unlike a skull or a phantom's shell, that ring has haze beyond it, not air.
+    """
+    for axis in range(3):
+        image, pixel_mm = values.mean(axis=axis), np.delete(spacing_mm, axis)
+        center, step_mm = (np.array(image.shape) - 1) / 2, pixel_mm.max()
+        radii_mm = np.arange(0, np.linalg.norm(center * pixel_mm), step_mm / 2)
+        turns = np.linspace(0, 2 * np.pi, 180, endpoint=False)
+        offsets = np.stack([np.cos(turns), np.sin(turns)])[:, None] * radii_mm[:, None] / pixel_mm[:, None, None]
+        rings = np.ma.masked_invalid(
+            ndimage.map_coordinates(image, center[:, None, None] + offsets, order=1, cval=np.nan)
+        )
+        rises = rings[6:] - rings[:-6]  # across three voxels
+        candidates = np.flatnonzero(
+            (rises.count(axis=1) > 60) & (radii_mm[6:] > max(0.4 * radii_mm[-1], _LEAST_RING_MM))
+        )
+        if not len(candidates):
+            continue
+        best = candidates[rises[candidates].mean(axis=1).argmax()]
+        dark, bright = np.quantile(rings[: best + 1].compressed(), (0.01, 0.9))
+        beyond = np.append(rings[best + 10 : best + 18].compressed(), dark)
+        is_steep = rises[best].mean() > 0.6 * (bright - dark) and (rises[best] > 0).mean() > 0.7
+        if is_steep and np.quantile(beyond, 0.1) > dark:
+            distance_mm = np.linalg.norm((np.moveaxis(np.indices(image.shape), 0, -1) - center) * pixel_mm, axis=-1)
+            return np.expand_dims(distance_mm <= radii_mm[best + 1], axis)
+    return True
 
 
 def _box(support: np.ndarray) -> np.ndarray:

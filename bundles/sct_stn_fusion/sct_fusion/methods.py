@@ -9,6 +9,7 @@ from cbctkit.checks import Check
 from cbctkit.errors import InputError, require_choice
 from cbctkit.geometry import Alignment
 from cbctkit.images import AIR_HU, Volume, resample
+from cbctkit.memory import reusing_memory
 from cbctkit.workflows.timing import timed
 from sct_fusion.composition import MAX_VOXELS, compose, feather, output_grid, undercut
 from sct_fusion.preparation import WorkingPair, occupied, working_cbct, working_pair
@@ -39,6 +40,7 @@ class Synthesis:
 
 
 @torch.no_grad()
+@reusing_memory()
 def synthesize(
     cbct: Volume,
     planning_ct: Volume | None = None,

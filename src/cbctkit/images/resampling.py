@@ -26,6 +26,17 @@ def smooth(data: torch.Tensor, sigma_voxels: ArrayLike) -> torch.Tensor:
     return data
 
 
+def second_difference(data: torch.Tensor, weights: ArrayLike) -> torch.Tensor:
+    """The sum of the second differences along the last three axes, each times its weight, with flat borders."""
+    result = torch.zeros_like(data)
+    for axis, weight in zip((-3, -2, -1), np.broadcast_to(weights, 3).tolist(), strict=True):
+        if weight:
+            steps = data.diff(dim=axis)
+            result.narrow(axis, 0, steps.shape[axis]).add_(steps, alpha=weight)
+            result.narrow(axis, 1, steps.shape[axis]).sub_(steps, alpha=weight)
+    return result
+
+
 def resample(
     volume: Volume, grid: Grid, alignment: Alignment | None = None, *, fill: float | None = None, antialias: bool = True
 ) -> Volume:

@@ -6,6 +6,10 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
 
+def log_uniform(random: np.random.Generator, low: float, high: float) -> float:
+    return float(np.exp(random.uniform(np.log(low), np.log(high))))
+
+
 def ellipsoid_depth(points: torch.Tensor, center: ArrayLike, radii: ArrayLike, power: float = 2.0) -> torch.Tensor:
     """Roughly how deep points (3, ...) lie inside a superellipsoid; negative outside. An infinite radius is allowed."""
     radii = np.broadcast_to(radii, 3)

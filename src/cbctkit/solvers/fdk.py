@@ -84,7 +84,7 @@ class _RowFilter:
         self.along_aim = torch.tensor((gantry.aims[:, None] @ rays)[:, 0]).to(self.data)
         self.ray_products = torch.tensor(np.swapaxes(rays, 1, 2) @ rays).to(self.data)
         self.length = -(-(wide.detector_shape[1] + columns + mirrored) // 64) * 64
-        self.response = _ramp(self.length, window).to(self.data)
+        self.response = ramp_spectrum(self.length, window).to(self.data)
 
     def __call__(self, views: slice) -> torch.Tensor:
         first, last, _ = views.indices(len(self.data))
@@ -125,7 +125,7 @@ class _RowFilter:
         return torch.cat([tails[0].flip(2), rows, tails[1]], dim=2)
 
 
-def _ramp(length: int, window: str) -> torch.Tensor:
+def ramp_spectrum(length: int, window: str) -> torch.Tensor:
     """The spectrum of the band-limited ramp kernel, which unlike |f| has the right mean."""
     distance = torch.fft.fftfreq(length, 1 / length, dtype=torch.float64).round().abs()
     kernel = -(distance % 2) / (torch.pi * distance.clamp(min=1)) ** 2

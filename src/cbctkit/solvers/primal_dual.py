@@ -39,7 +39,7 @@ def minimize_tv(
         torch.maximum(load, projector.adjoint(torch.ones_like(problem.data[views])), out=load)
     load *= len(subsets)
     full_load = max(float(load.max()), 1e-6)
-    weight = strength * _WEIGHT * math.sqrt(full_load / _typical_variance(problem))
+    weight = strength * _WEIGHT * math.sqrt(full_load / problem.typical_variance)
     ray_load = 150 * (40 / epochs) ** 0.8  # short runs do best with large dual steps, and so small primal ones
     ray_step = ray_load / full_load / float(problem.grid.size_mm.max())
     gradient = _GradientDual(x, problem.grid.spacing_mm, _GRADIENT_SHARE * ray_load)
@@ -47,7 +47,7 @@ def minimize_tv(
     if support is not None:
         steps *= support
 
-    ray_duals, pull, extrapolated = torch.zeros_like(problem.data), problem.zeros(), problem.zeros()
+    ray_duals, pull = torch.zeros_like(problem.data), problem.zeros()
     random = np.random.default_rng(0)
     for _ in track(range(epochs), description):
         for index in random.permutation(len(subsets)):
@@ -56,19 +56,12 @@ def minimize_tv(
             change = projector(x).sub_(problem.data[views]).addcmul_(slack, ray_duals[views], value=-1)
             change /= slack.add_(1 / ray_step)
             ray_duals[views] += change
-            from_rays = projector.adjoint(change)
             from_gradient = gradient.advance(x)
+            from_rays = projector.adjoint(change)
             pull.add_(from_rays).add_(from_gradient)
-            torch.add(pull, from_gradient.add_(from_rays, alpha=len(subsets)), out=extrapolated)
-            x.addcmul_(steps, extrapolated, value=-1).clamp_(min=0)
+            x.addcmul_(steps, from_gradient.add_(from_rays, alpha=len(subsets)).add_(pull), value=-1).clamp_(min=0)
+            del from_rays, from_gradient  # at 512³, each holds half a gigabyte
     return x
-
-
-def _typical_variance(problem: Problem) -> float:
-    """The variance of the rays through the object."""
-    step = max(len(problem.data) // 8, 1)
-    mass = problem.data[::step].clamp(min=1e-6)
-    return float(mass.sum() / (mass / problem.variance[::step]).sum())
 
 
 class _GradientDual:

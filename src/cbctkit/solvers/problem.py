@@ -40,6 +40,13 @@ class Problem:
     def gantry(self) -> Gantry:
         return Gantry(self.trajectory)
 
+    @cached_property
+    def typical_variance(self) -> float:
+        """The variance of the rays through the object."""
+        step = max(len(self.data) // 8, 1)
+        mass = self.data[::step].clamp(min=1e-6)
+        return float(mass.sum() / (mass / self.variance[::step]).sum())
+
     def subsets(self, count: int) -> list[tuple[slice, Projector]]:
         """`count` interleaved sets of views, each with its projector."""
         views = [slice(first, None, count) for first in range(min(count, len(self.data)))]

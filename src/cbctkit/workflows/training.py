@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from cbctkit.errors import InputError
+from cbctkit.memory import reusing_memory
 from cbctkit.workflows.devices import gathered, has_bfloat16, join_processes, rank, select_device, shard, world_size
 from cbctkit.workflows.display import say
 from cbctkit.workflows.history import History
@@ -112,7 +113,8 @@ class Trainer(monai.engines.Trainer):
         self.folder.mkdir(parents=True, exist_ok=True)
         self.history = History(self.folder, rows) if rank() == 0 else None
         if self.progress < 1:
-            super().run()
+            with reusing_memory():
+                super().run()
         if self.history:
             self.history.close()
             print(f"Training is complete. The weights are {self.folder / 'best.pt'} and last.pt.")

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.images import smooth
+from cbctkit.images import second_difference, smooth
 from sct_fusion.filters import enlarged, grown, reduced
 from sct_fusion.registration.level import Level, Linearization, coarsened
 
@@ -50,8 +50,8 @@ def _step(terms: Linearization, displacement: torch.Tensor, controls: Grid, stif
     damping = 0.02 * stiffness * float(np.mean(springs))
 
     def strain_force(field: torch.Tensor) -> torch.Tensor:
-        curvature = _curvature(field, springs)
-        return stiffness * (curvature + bending_mm2 * _curvature(curvature, springs))
+        curvature = second_difference(field, springs)
+        return stiffness * (bending_mm2 * second_difference(curvature, springs) - curvature)
 
     diagonal = torch.einsum("aaijk->aijk", hessian) + 2 * sum(springs) * stiffness * (1 + 7 * _BENDING)
     remainder = reduced(weighted * terms.residual, controls.shape) - strain_force(displacement)
@@ -66,16 +66,6 @@ def _step(terms: Linearization, displacement: torch.Tensor, controls: Grid, stif
         previous, progress = progress, (remainder * scaled).sum()
         direction = scaled + progress / (previous + 1e-20) * direction
     return step
-
-
-def _curvature(field: torch.Tensor, springs: list[float]) -> torch.Tensor:
-    """Minus the Laplacian, with free borders."""
-    result = torch.zeros_like(field)
-    for axis, spring in enumerate(springs, start=1):
-        stretch = field.diff(dim=axis)
-        result.narrow(axis, 1, stretch.shape[axis]).add_(stretch, alpha=spring)
-        result.narrow(axis, 0, stretch.shape[axis]).sub_(stretch, alpha=spring)
-    return result
 
 
 def _unfolded(displacement: torch.Tensor, controls: Grid) -> torch.Tensor:

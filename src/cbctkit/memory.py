@@ -1,0 +1,31 @@
+"""Keeps freed memory at hand while a job runs.
+
+glibc returns each large array to the system, so the next one faults in page by page. On the CPU that costs a network
+as much as its arithmetic.
+"""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # glibc's names for `mallopt`
+_KEEPING = {_TRIM_THRESHOLD: 2**30, _TOP_PAD: 2**29, _MMAP_THRESHOLD: 2**25}
+_USUAL = {_TRIM_THRESHOLD: 2**26, _TOP_PAD: 2**17}  # where glibc's own tuning ends up
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """A context or a decorator. It holds about 1 GB more than is in use, and gives that back at the end."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting in _KEEPING.items():
+        libc.mallopt(*setting)
+    try:
+        yield
+    finally:
+        for setting in _USUAL.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
