@@ -83,7 +83,8 @@ def test_detail_finer_than_the_working_grid_survives():
     assert mae(result.data, cbct.data, (x**2 + y**2 < 15**2) & (grid.points()[..., 2].abs() < 10)) < 15
 
 
-def test_tiles_give_the_same_result_as_the_whole(shipped_fusion):
+def test_tiles_give_the_same_result_as_the_whole(shipped_fusion, monkeypatch):
+    monkeypatch.setattr("sct_fusion.network.has_bfloat16", lambda device: False)
     images = 300 * torch.randn(5, 203, 14, 9, generator=torch.Generator().manual_seed(0))
     images[3:] = 1
     whole, tiled = shipped_fusion.predict(images), shipped_fusion.predict(images, tile_voxels=1)

@@ -14,10 +14,11 @@ from cbctkit.solvers import tv
 from cbctkit.solvers.problem import Problem
 from cbctkit.workflows import load_weights
 from cbctkit.workflows.muon import Muon
-from trajectory_recon.consistency import correction
+from trajectory_recon.consistency import Wiener
+from trajectory_recon.feedback import Feedback
 from trajectory_recon.methods import reconstruct
 from trajectory_recon.network import UnrolledNetwork
-from trajectory_recon.stages import State
+from trajectory_recon.stages import Evidence, Examiner, State
 from trajectory_recon.training.replay import Replay
 from trajectory_recon.training.scenes import Scene
 
@@ -44,6 +45,14 @@ def test_shipped_weights_beat_tv_on_a_phantom(network, orbit):
     assert learned > max(classical + 0.5, 35)
 
 
+def test_dense_metal_does_no_more_harm_than_to_tv(network):
+    phantom = torso_phantom(Grid.centered((100, 76, 32), 3.6), seed=50).to_attenuation()
+    phantom.data[52:57, 28:33, 12:20] = 0.25
+    scan, truth = simulate(phantom, views=32, voxel_mm=7.2)
+    learned, classical = (psnr(each(scan, truth.grid).data, truth.data) for each in (network.reconstruct, tv))
+    assert learned > classical
+
+
 def test_a_wrong_geometry_blurs_but_invents_nothing(network):
     scan, truth = simulate(torso_phantom(Grid.centered((60, 44, 20), 6), seed=50), views=24, physics=Physics(1e5))
     columns, rows = np.random.default_rng(0).normal(size=(2, 24))
@@ -61,9 +70,10 @@ def test_result_follows_the_units_of_length_and_attenuation(network, small):
 def test_tiles_leave_no_seams(network):
     torch.manual_seed(0)
     estimate, change = torch.rand(130, 70, 9), 0.1 * torch.randn(130, 70, 9)
-    state = State(estimate, 0.01 + 0.1 * torch.rand_like(estimate), estimate.flip(0), 6 * torch.rand_like(estimate))
-    tiled = load_weights(UnrolledNetwork(memory_gb=0.02), WEIGHTS).advance(state, change).estimate
-    whole = network.advance(state, change).estimate
+    state = State(estimate, 0.01 + 0.1 * torch.rand_like(estimate), estimate.flip(0).half(), change.flip(1).half())
+    evidence = Evidence(state, change, change.flip(0).half(), -torch.rand(3, *estimate.shape).half())
+    tiled = load_weights(UnrolledNetwork(memory_gb=0.02), WEIGHTS).advance(evidence).estimate
+    whole = network.advance(evidence).estimate
     assert (tiled - whole).abs().max() < 0.02 * (whole - estimate).abs().max()  # bfloat16 rounding
 
 
@@ -74,8 +84,27 @@ def test_correction_approaches_the_wiener_solution():
     data = matrix @ torch.randn(125) + torch.randn(len(matrix))
     expected = matrix.T @ torch.linalg.solve(matrix @ matrix.T + 4 * torch.eye(len(matrix)), data)
     problem = Problem(grid, trajectory, data.reshape(trajectory.shape), torch.full(trajectory.shape, 8.0))
-    found = correction(problem, problem.zeros(), torch.ones(grid.shape)).flatten()
+    found = Wiener(problem)(problem.zeros(), torch.ones(grid.shape), problem.variance).flatten()
     assert (found - expected).norm() < 0.15 * expected.norm()
+
+
+@pytest.mark.parametrize("orbit", ["circle", "wobble", "short-scan"])
+def test_feedback_shows_what_the_estimate_lacks_at_its_true_contrast(orbit):
+    grid = Grid.centered(32, 1)
+    blob = torch.exp(-(grid.points() - torch.tensor([4, -3, 1])).square().sum(dim=-1) / 18)
+    trajectory = make_orbit(orbit, Scanner((40, 48), 1.5, 100, 150), 64)
+    problem = Problem(grid, trajectory, Projector(grid, trajectory)(blob), torch.ones(trajectory.shape))
+    image = Feedback(problem)(problem.zeros())
+    assert (image - blob).abs().max() < 0.12
+
+
+def test_a_true_volume_needs_little_correction_at_its_edges():
+    scan, truth = simulate(random_object(Grid.centered(32, 1), 2), views=32)
+    problem = Problem.of(scan, truth.grid, 1 / 16)
+    state, examine = State(16 * truth.data, *[torch.full(truth.grid.shape, 0.05)] * 3), Examiner(problem)
+    matched = examine(state).correction.norm()
+    examine.sharpening *= 0
+    assert matched < 0.7 * examine(state).correction.norm()
 
 
 def test_training_lowers_the_error_on_one_scene():

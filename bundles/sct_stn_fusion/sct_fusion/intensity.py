@@ -12,6 +12,7 @@ from sct_fusion.filters import enlarged, quantile, reduced, shrunk
 
 _CELL_MM = 6.0
 _RIM_LAYER_MM = 5.0
+_RIM_TOLERANCES_HU = (300.0, 1000.0)  # with a planning CT; and without, where no later round can finish the job
 _ASSUMED_TISSUE_HU = 0.0  # between fat and muscle, where no planning CT tells which
 _BONE_FROM_HU = 100.0
 # Width of the shading field (mm) and tolerance (HU) in each round: first broad and lenient, then narrow and strict.
@@ -73,14 +74,20 @@ def fit_correction(cbct: Volume, field: torch.Tensor, ct: torch.Tensor, has_ct: 
         if sigma_mm > 10:
             air = air + _robust_field(air_error, hollow, grid, 1.5 * sigma_mm, tolerance_hu, 0.02)
         if sigma_mm == _ROUNDS[1][0]:
-            rim = _rim(values - water - slope * expected, known, field, grid)
+            error = values - water - slope * expected
+            rim = _rim(error, torch.where(has_ct, known, soft), field, grid, torch.where(has_ct, *_RIM_TOLERANCES_HU))
             water, air = water + rim, air + rim.clamp(min=0)  # air that went darker has been clipped
     fields = cbct.with_data(water), cbct.with_data(1 / ((water - air) / -AIR_HU).clamp(0.45, 3))
     return Correction(*fields, _bone_gain(Correction(*fields)(values), ct, shrunk(field & has_ct, 3)))
 
 
 def _robust_field(
-    error: torch.Tensor, weight: torch.Tensor, grid: Grid, sigma_mm: float, tolerance: float, inertia: float
+    error: torch.Tensor,
+    weight: torch.Tensor,
+    grid: Grid,
+    sigma_mm: float,
+    tolerance: float | torch.Tensor,
+    inertia: float,
 ) -> torch.Tensor:
     """A smooth mean of `error` that ignores outliers, and tends to 0 where the mean weight falls below `inertia`."""
     cells = grid.resized(np.ceil(grid.size_mm / np.maximum(_CELL_MM, grid.spacing_mm) - 1e-3))
@@ -91,14 +98,18 @@ def _robust_field(
     return enlarged(total / (count + inertia), grid.shape)
 
 
-def _rim(error: torch.Tensor, weight: torch.Tensor, field: torch.Tensor, grid: Grid) -> torch.Tensor:
+def _rim(
+    error: torch.Tensor, weight: torch.Tensor, field: torch.Tensor, grid: Grid, tolerance: torch.Tensor
+) -> torch.Tensor:
     """The part of `error` that changes quickly with the depth below the field's wall, but slowly along it."""
     inside = smooth(field.float(), (*(_RIM_LAYER_MM * 2 / grid.spacing_mm[:2]), 0))
     layer = 2 * torch.special.ndtri(inside.clamp(0.5, 0.999))
     rim = torch.zeros_like(error)
     for number in reversed(range(5)):  # outwards, each layer starting from the one below
         share = (1 - (layer - number).abs()).clamp(min=0)
-        rim += (number + 1 - layer).clamp(0, 1) * _robust_field(error - rim, share * weight, grid, 16.0, 300.0, 0.004)
+        rim += (number + 1 - layer).clamp(0, 1) * _robust_field(
+            error - rim, share * weight, grid, 16.0, tolerance, 0.004
+        )
     return rim
 
 

@@ -1,4 +1,4 @@
-"""For each voxel: how much to sharpen each image, how much to take from the CBCT, and what to add."""
+"""For each voxel: how to adjust each image, how much to take from the CBCT, and what to add."""
 
 from itertools import pairwise
 
@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from cbctkit.images import AIR_HU
+from cbctkit.workflows.devices import has_bfloat16
+from sct_fusion.clues import CBCT_STEPS, CT_STEPS, FEATURES, Clues
 
 STRIDE = 8  # every axis of the input must be a multiple of this
-REACH = 48  # no output depends on a voxel further away than this
+REACH = 64  # voxels; what lies further away has no measurable effect
 
 
 class FusionNetwork(nn.Module):
@@ -18,38 +20,35 @@ class FusionNetwork(nn.Module):
     def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 96)) -> None:
         super().__init__()
         pairs = list(pairwise(widths))
-        self.stem = nn.Conv3d(8, widths[0], 3, padding=1)
+        self.stem = nn.Conv3d(FEATURES, widths[0], 3, padding=1)
         self.down = nn.ModuleList(nn.Sequential(nn.Conv3d(a, b, 2, stride=2), _Block(b)) for a, b in pairs)
         self.up = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, stride=2) for a, b in pairs)
-        self.merge = nn.ModuleList([nn.Conv3d(widths[0], widths[0], 3, padding=1), *map(_Block, widths[1:-1])])
-        self.head = nn.Conv3d(widths[0], 8, 1)
-        nn.init.zeros_(self.head.weight)
+        self.merge = nn.ModuleList(map(_Block, widths[:-1]))
+        self.head = nn.Conv3d(widths[0], 2 + CT_STEPS + CBCT_STEPS, 1)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         """HU and the CBCT's share of it (batch, 2, i, j, k), from `WorkingPair.channels` (batch, 5, i, j, k)."""
-        rough, corrected, ct, field, has_ct = images.unbind(dim=1)
-        other = torch.lerp(corrected.clamp(max=0), ct, has_ct)
-        features = [
-            corrected.clamp(max=3000) / 700,
-            torch.tanh(corrected / 150),
-            has_ct * ct.clamp(max=3000) / 700,
-            has_ct * torch.tanh(ct / 150),
-            has_ct * field * torch.tanh((corrected - ct) / 200) * 2,
-            (rough - corrected).clamp(-1000, 1000) / 500,
-            1 - field,
-            1 - has_ct,
-        ]
-        skips = [self.stem(torch.stack(features, dim=-1).movedim(-1, 1)).relu_()]
+        fast = has_bfloat16(images.device)
+        with torch.autocast(images.device.type, enabled=False):
+            clues = Clues.of(images.float())
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=fast):
+            outputs = self._u_net(clues.features.to(torch.bfloat16 if fast else torch.float32))
+        trust, addition, *gains = outputs.to(torch.float32, memory_format=torch.contiguous_format).unbind(dim=1)
+        ct, cbct = _stepped(clues.ct, clues.ct_steps, gains), _stepped(clues.cbct, clues.cbct_steps, gains[CT_STEPS:])
+        share = torch.sigmoid(2 * trust)
+        return torch.stack([torch.lerp(ct, cbct, share) + 40 * addition * (1 + addition.abs()), share], dim=1)
+
+    def _u_net(self, features: torch.Tensor) -> torch.Tensor:
+        skips = [self.stem(features.contiguous(memory_format=torch.channels_last_3d)).relu_()]
         for down in self.down:
             skips.append(down(skips[-1]))
         hidden = skips.pop()
         for up, merge in zip(self.up[::-1], self.merge[::-1], strict=True):
             hidden = merge(up(hidden) + skips.pop())
-        trust, addition, *gains = self.head(hidden.relu_()).float().contiguous().unbind(dim=1)
-        other, corrected = _sharpened(other, gains[:3]), _sharpened(corrected, gains[3:])
-        share = torch.sigmoid(2 * trust)
-        return torch.stack([torch.lerp(other, corrected, share) + 40 * addition * (1 + addition.abs()), share], dim=1)
+        return self.head(hidden)
 
     @torch.no_grad()
     def predict(self, images: torch.Tensor, *, tile_voxels: int = 6_000_000) -> tuple[torch.Tensor, torch.Tensor]:
@@ -70,20 +69,9 @@ class FusionNetwork(nn.Module):
         return torch.cat([first.narrow(axis, 0, cut), second.narrow(axis, REACH, length - cut)], dim=axis)
 
 
-def _sharpened(image: torch.Tensor, gains: list[torch.Tensor]) -> torch.Tensor:
-    """`image` plus multiples of its finest detail in and across the slice, and of the next coarser."""
-    in_slice = _blurred(image, (1, 2))
-    blurred = _blurred(in_slice, (3,))
-    details = (image - in_slice, in_slice - blurred, blurred - _blurred(blurred, (1, 2, 3) * 2))
-    for gain, detail in zip(gains, details, strict=True):
-        image = image.addcmul(gain, detail)
-    return image
-
-
-def _blurred(image: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
-    for axis in axes:
-        padded = torch.cat([image.narrow(axis, 0, 1), image, image.narrow(axis, -1, 1)], axis)
-        image = (padded.narrow(axis, 0, image.shape[axis]) + padded.narrow(axis, 2, image.shape[axis])) / 4 + image / 2
+def _stepped(image: torch.Tensor, steps: list[torch.Tensor], gains: list[torch.Tensor]) -> torch.Tensor:
+    for step, gain in zip(steps, gains, strict=False):
+        image = image.addcmul(gain, step)
     return image
 
 

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from cbctkit.geometry import Alignment
 from cbctkit.images import AIR_HU, Volume, resample, smooth
 from sct_fusion.cases import load_case
-from sct_fusion.composition import feather
 from sct_fusion.filters import grown
 from sct_fusion.preparation import WorkingCbct, working_cbct, working_pair
 from sct_fusion.registration import deform, pyramid, refine, register
@@ -21,8 +20,8 @@ from sct_fusion.simulation.pairs import BRIGHTEST_HU
 
 PATCH = (48, 48, 32)
 _CHANGED_HU = 250.0
-_CHANGED_WEIGHT = 1.5  # added to the weight 1; without it the network learns to copy the planning CT
-_LAYERS = ("rough", "corrected", "ct", "field", "has_ct", "say", "truth", "weight", "blind")
+_CHANGED_WEIGHT = 2.0  # added to the weight 1; without it the network learns to copy the planning CT
+_LAYERS = ("rough", "corrected", "ct", "field", "has_ct", "truth", "weight", "blind")
 
 
 class Patches(torch.utils.data.Dataset):
@@ -32,7 +31,7 @@ class Patches(torch.utils.data.Dataset):
     the truth wherever the two agree. With `reuse=None` the pool is filled once and kept, as validation needs.
     """
 
-    def __init__(self, data: Sequence[Any], length: int, *, pool: int = 48, reuse: int | None = 110) -> None:
+    def __init__(self, data: Sequence[Any], length: int, *, pool: int = 48, reuse: int | None = 100) -> None:
         self.data, self.length, self.reuse = data, length, reuse
         self.pool: deque[torch.Tensor] = deque(maxlen=pool)
         self.served = 0
@@ -61,9 +60,11 @@ class Patches(torch.utils.data.Dataset):
 def simulated_example(rng: np.random.Generator, ct: Volume) -> torch.Tensor:
     """The `_LAYERS` of a pair that went through the real pipeline, but for the search for a starting pose."""
     protocol = draw_protocol(rng, height_mm=min(rng.uniform(75, 115), float(np.ptp(ct.grid.corners_mm[:, 2]))))
-    margin_mm = rng.uniform(-20, 0) if rng.random() < 0.1 else 20.0
+    margin_mm = rng.uniform(-20, 0) if rng.random() < 0.15 else 20.0
     patient = posed(rng, ct, protocol, augment=True)
-    pair = simulate_pair(rng, patient, protocol, change=rng.random() < 0.88, margin_mm=margin_mm)
+    pair = simulate_pair(
+        rng, patient, protocol, change=rng.random() < 0.88, margin_mm=margin_mm, filling=rng.random() < 0.4
+    )
     cbct = working_cbct(pair.cbct)
     truth = resample(pair.truth, cbct.grid).data
     return _example(rng, cbct, pair.planning_ct, np.linalg.inv(pair.to_today.matrix), truth, cbct.field)
@@ -87,13 +88,13 @@ def _example(
     trusted: torch.Tensor,
 ) -> torch.Tensor:
     levels = pyramid(cbct.image, cbct.field_volume, planning_ct)
-    depth = rng.choice(5, p=[0.08, 0.07, 0.1, 0.2, 0.55])  # registrations that stop early leave larger errors
+    depth = rng.choice(5, p=[0.05, 0.05, 0.08, 0.17, 0.65])  # registrations that stop early leave larger errors
     matrix = refine(levels[1], start, steps=4)
     pair = working_pair(cbct, planning_ct, deform(levels[:depth], matrix) if depth else Alignment(matrix))
     changed = pair.has_ct & ((truth - pair.ct).abs() > _CHANGED_HU)
     weight = trusted * (1 + _CHANGED_WEIGHT * changed)
     blind = working_pair(cbct, None, None).corrected
-    return torch.cat([pair.channels, torch.stack([feather(pair), truth, weight, blind])]).half()
+    return torch.cat([pair.channels, torch.stack([truth, weight, blind])]).half()
 
 
 def _patch(rng: np.random.Generator, example: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -109,20 +110,20 @@ def _patch(rng: np.random.Generator, example: torch.Tensor) -> dict[str, torch.T
     patch = F.pad(patch, [side for count in lacking[::-1] for side in (0, int(count))], mode="replicate")
     patch = patch.flip([axis for axis in (1, 2, 3) if rng.random() < 0.5])
     layer = dict(zip(_LAYERS, patch.transpose(1, 2) if rng.random() < 0.5 else patch, strict=True))
-    if rng.random() < 0.13:
+    if rng.random() < 0.1:
         nothing = torch.zeros(PATCH)
-        layer |= {"corrected": layer["blind"], "ct": nothing + AIR_HU, "has_ct": nothing, "say": layer["field"]}
+        layer |= {"corrected": layer["blind"], "ct": nothing + AIR_HU, "has_ct": nothing}
         layer["weight"] = layer["weight"].clamp(max=1)
     images = torch.stack([layer[name] for name in _LAYERS[:5]])
-    return {"images": images, "say": layer["say"], "truth": layer["truth"], "weight": layer["weight"]}
+    return {"images": images, "truth": layer["truth"], "weight": layer["weight"]}
 
 
 def objective(network: torch.nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Weighted absolute error in units of 100 HU; and plain errors in HU, for the log."""
-    truth, weight, (_, corrected, ct, _, _) = batch["truth"], batch["weight"], batch["images"].unbind(dim=1)
+    truth, weight, corrected = batch["truth"], batch["weight"], batch["images"][:, 1]
     hu = network(batch["images"])[:, 0]
     hu = torch.where(truth < AIR_HU + 5, hu.clamp(min=AIR_HU), hu)
-    error = (torch.lerp(ct, hu, batch["say"]) - truth).abs()
+    error = (hu - truth).abs()
     body = (weight > 0) & (truth > -900)
     return {
         "loss": (weight * error).mean() / 100,

@@ -8,15 +8,25 @@ from torch import nn
 
 from cbctkit.geometry import Grid
 from cbctkit.images import Scan, Volume
+from cbctkit.memory import reusing_memory
 from cbctkit.progress import track
-from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup
 from cbctkit.workflows.devices import has_bfloat16
-from trajectory_recon.consistency import correction, is_contradictory, with_misfit_as_noise
 from trajectory_recon.refiner import Refiner
-from trajectory_recon.stages import FEATURES, GAIN, LEAST_UNCERTAINTY, MOST_UNCERTAINTY, State, useful_stages
+from trajectory_recon.stages import (
+    FEATURES,
+    GAIN,
+    LEAST_UNCERTAINTY,
+    MOST_UNCERTAINTY,
+    STEPS,
+    Evidence,
+    Examiner,
+    State,
+)
 from trajectory_recon.tiling import tiles
 
+_LARGEST_STEP = 5.0  # that the U-Net sees; at dense metal, its gates would grow with the steps that they multiply
+_MIRRORS = ((), (2, 3, 4), (2,), (3, 4))  # in turn, so that the stages average their errors
 _BYTES_PER_VOXEL = 400  # of one pass through the refiner, in float32
 
 
@@ -26,46 +36,47 @@ class UnrolledNetwork(nn.Module):
     The next correction goes where the network was unsure. `memory_gb` bounds the U-Net's memory, by tiling.
     """
 
-    def __init__(self, stages: int = 5, memory_gb: float = 4.0) -> None:
+    def __init__(self, stages: int = 5, memory_gb: float = 3.0) -> None:
         super().__init__()
         self.stages, self.memory_gb = stages, memory_gb
-        self.refiner = Refiner(FEATURES, 3)
+        self.refiner = Refiner(FEATURES, STEPS + 2)
 
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """From `State.features` (batch, 8, i, j, k) to the estimate's change and the log of its new uncertainty."""
-        device = features.device.type
+    def forward(self, features: torch.Tensor, stage: int = 0) -> torch.Tensor:
+        """From `Evidence.features` (batch, 16, i, j, k) to the estimate's change and the log of its new uncertainty."""
         fast = has_bfloat16(features.device)
-        with torch.autocast(device, torch.bfloat16, enabled=fast):
-            residual, gate, growth = self.refiner(features if fast else features.float()).float().unbind(1)
-        change = (residual + (1 + gate) * features[:, 0].float()) / GAIN
-        log_uncertainty = (features[:, 1].float() - 1.7) / 0.5 + growth
-        return torch.stack([change, log_uncertainty], dim=1)
+        excess = (1 + features[:, :STEPS].square().sum(dim=1) / _LARGEST_STEP**2).sqrt()
+        inputs = features.to(torch.bfloat16 if fast else torch.float32, copy=True)
+        inputs[:, :STEPS] /= excess[:, None].to(inputs.dtype)
+        with torch.autocast(features.device.type, torch.bfloat16, enabled=fast):
+            outputs = self.refiner(inputs, _MIRRORS[stage % len(_MIRRORS)])
+        *gates, addition, growth = outputs.to(torch.float32, memory_format=torch.contiguous_format).unbind(1)
+        change = features[:, 0] + 0.5 * excess * addition
+        for gate, step in zip(gates, features.unbind(1), strict=False):
+            change = change.addcmul(gate, step)
+        return torch.stack([change / GAIN, (features[:, STEPS] - 1.7) / 0.5 + growth], dim=1)
 
     @torch.no_grad()
+    @reusing_memory()
     def reconstruct(self, scan: Scan, grid: Grid) -> Volume:
         """Attenuation per mm on `grid`."""
         setup = Setup.of(scan, grid)
-        state, problem = State.first(setup.problem), setup.problem
-        for _ in track(range(useful_stages(problem, self.stages)), "Refining"):
-            problem, update = self.correct(problem, state)
-            state = self.advance(state, update)
-            if state.stage == 2 and is_contradictory(setup.problem, problem):
+        state, examine = State.first(setup.problem), Examiner(setup.problem)
+        is_dense = len(scan) >= max(max(setup.problem.grid.shape[:2]), 128)  # such scans settle early
+        for _ in track(range(min(self.stages, 3) if is_dense else self.stages), "Refining"):
+            state = self.advance(examine(state))
+            if state.stage == 2 and examine.feedback.is_contradicted():
                 break  # further stages would fit the contradiction
         return setup.volume(state.estimate)
 
-    @staticmethod
-    def correct(problem: Problem, state: State) -> tuple[Problem, torch.Tensor]:
-        """The problem for the next stage, and this stage's correction from the data."""
-        update = correction(problem, state.estimate, state.uncertainty)
-        return (problem if state.stage else with_misfit_as_noise(problem, state.estimate + update)), update
-
     @torch.no_grad()
-    def advance(self, state: State, correction: torch.Tensor) -> State:
+    def advance(self, evidence: Evidence) -> State:
         """The next stage's state."""
+        state = evidence.state
         estimate, uncertainty = state.estimate.clone(), torch.empty_like(state.uncertainty)
         for read, kept, place in tiles(estimate.shape, int(self.memory_gb * 1e9 / _BYTES_PER_VOXEL)):
-            change, log_uncertainty = self(state.features(correction, read)[None])[0]
+            change, log_uncertainty = self(evidence.features(read)[None], state.stage)[0]
             estimate[place] += change[kept]
             uncertainty[place] = log_uncertainty[kept]
         uncertainty.clamp_(math.log(LEAST_UNCERTAINTY), math.log(MOST_UNCERTAINTY)).exp_()
-        return replace(state, estimate=estimate.clamp_(min=0), uncertainty=uncertainty, stage=state.stage + 1)
+        change = torch.sub(estimate.clamp_(min=0), state.estimate, out=torch.empty_like(state.last_change))
+        return replace(state, estimate=estimate, uncertainty=uncertainty, last_change=change, stage=state.stage + 1)

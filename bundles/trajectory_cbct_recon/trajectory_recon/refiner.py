@@ -25,17 +25,21 @@ class Refiner(nn.Module):
         self.decode_middle = nn.Sequential(_Residual(middle), nn.ConvTranspose3d(middle, fine, 2, 2))
         self.decode_fine = nn.Sequential(nn.ReLU(), _convolution(fine, fine), nn.ReLU(inplace=True))
         self.head = nn.Conv3d(fine, outputs, 1)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
+                layer.weight.data *= 1.5  # PyTorch's default would starve the deeper levels at first
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
+    def forward(self, features: torch.Tensor, mirrored: tuple[int, ...] = ()) -> torch.Tensor:
+        """The U-Net sees the axes `mirrored` backwards, so that it errs differently."""
         i, j, k = features.shape[2:]
         padded = F.pad(features, (0, -k % STRIDE, 0, -j % STRIDE, 0, -i % STRIDE))
-        fine = self.encode_fine(padded.contiguous(memory_format=torch.channels_last_3d))
+        fine = self.encode_fine(padded.flip(mirrored).contiguous(memory_format=torch.channels_last_3d))
         middle = self.encode_middle(fine)
         fine = fine + self.decode_middle(middle + self.bottom(middle))
-        return self.head(fine + self.decode_fine(fine))[..., :i, :j, :k]
+        return self.head(fine + self.decode_fine(fine)).flip(mirrored)[..., :i, :j, :k]
 
 
 class _Residual(nn.Sequential):

@@ -2,67 +2,98 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from cbctkit.images import second_difference
 from cbctkit.solvers.primal_dual import minimize_tv
 from cbctkit.solvers.problem import Problem
-from cbctkit.solvers.redundancy import Arc
+from trajectory_recon.consistency import Wiener
+from trajectory_recon.feedback import Feedback
 
-FEATURES = 8
+FEATURES = 16
+STEPS = 6  # the first features are possible changes, times `GAIN`; the next is the uncertainty
 GAIN = 8.0  # brings differences between estimates to about 1
-LEAST_UNCERTAINTY, MOST_UNCERTAINTY = 0.002, 2.0
+LEAST_UNCERTAINTY, MOST_UNCERTAINTY = 0.002, 20.0
+_VOXEL_BLUR = 0.2  # variance, in voxels², of a voxel's mean as the projector interpolates it
 Region = tuple[slice, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """Volumes (i, j, k) in the units of a `Problem`."""
+    """Volumes (i, j, k) in the units of a `Problem`. Those that only inform the network are in half precision."""
 
     estimate: torch.Tensor
     uncertainty: torch.Tensor  # the expected size of each voxel's error
     start: torch.Tensor  # the TV estimate that the stages began with
-    information: torch.Tensor  # log of how much the rays say about each voxel
+    last_change: torch.Tensor
     stage: int = 0
 
     @classmethod
     def first(cls, problem: Problem) -> "State":
-        epochs = (6 if len(problem.data) <= 64 else 3) * (5 if _is_limited_arc(problem) else 1)
+        views = len(problem.data)
+        epochs = (6 if views <= 40 else 3 if views <= 256 else 1) * (3 if problem.arc_rad < np.pi else 1)
         start = minimize_tv(problem, epochs, strength=0.7, coarse_epochs=4 * epochs, description="Starting")
-        information = problem.zeros()
-        for views, projector in problem.pieces:
-            information += projector.adjoint(problem.variance[views].float().reciprocal())
-        edges = _local_range(start)
-        uncertainty = (0.01 + 0.04 * start.clamp(max=1) + 0.2 * edges).clamp_(max=MOST_UNCERTAINTY)
-        return cls(start, uncertainty, start, information.clamp_(min=0).log1p_())
+        uncertainty = (0.01 + 0.04 * start.clamp(max=1) + 0.2 * _local_range(start)).clamp_(max=MOST_UNCERTAINTY)
+        return cls(start, uncertainty, start.half(), torch.zeros_like(start, dtype=torch.half))
 
-    def features(self, correction: torch.Tensor, region: Region = (slice(None),) * 3) -> torch.Tensor:
-        """The network's input (FEATURES, i, j, k) within `region`, stored channels last."""
-        correction, uncertainty = correction[region], self.uncertainty[region]
-        corrected = self.estimate[region] + correction
-        channels = [
-            GAIN * correction,
-            0.5 * uncertainty.log() + 1.7,
-            torch.asinh(2 * corrected - 1),
-            torch.tanh(6 * (corrected - 1)),  # the main material, soft tissue in patients, at high contrast
-            torch.asinh(0.5 * GAIN * (self.start[region] - self.estimate[region])),
-            (correction / uncertainty).clamp_(-6, 6),
-            0.4 * self.information[region] - 2.4,
-            torch.full_like(correction, 1 / (1 + self.stage)),
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What the data say about `state`: a `correction`, and the `feedback` from what that leaves unexplained."""
+
+    state: State
+    correction: torch.Tensor
+    feedback: torch.Tensor
+    maps: torch.Tensor
+
+    def features(self, region: Region = (slice(None),) * 3) -> torch.Tensor:
+        """The network's input (FEATURES, i, j, k) within `region`. Mirroring the volume only mirrors it."""
+        state, correction = self.state, self.correction[region]
+        estimate, uncertainty = state.estimate[region], state.uncertainty[region]
+        corrected = estimate + correction
+        in_plane, axial = second_difference(corrected, (1, 1, 0)), second_difference(corrected, (0, 0, 1))
+        coarser = second_difference(corrected + (in_plane + axial) / 8, (1, 1, 1))
+        noise, density, lopsidedness = self.maps[:, *region].float()
+        steps = [
+            correction,
+            2 * self.feedback[region].float(),
+            in_plane / 4,
+            axial / 2,
+            coarser / 4,
+            state.last_change[region],
         ]
-        return torch.stack(channels, dim=-1).movedim(-1, 0)
+        channels = [
+            *(GAIN * step.float() for step in steps),
+            0.5 * uncertainty.log() + 1.7,
+            2 * (corrected.clamp(min=-0.3) + 0.6).log(),
+            torch.tanh(6 * (corrected - 1)),  # the main material, soft tissue in patients, at high contrast
+            torch.tanh(12 * corrected) - 0.5,  # the same for air
+            2 * torch.tanh(GAIN / 3 * (state.start[region] - estimate)),
+            (correction / uncertainty).clamp_(-6, 6),
+            0.7 * noise + 2,
+            density + 0.8,
+            3 * lopsidedness - 0.5,
+            torch.full_like(correction, 1 / (1 + state.stage)),
+        ]
+        return torch.stack(channels)
 
 
-def useful_stages(problem: Problem, most: int) -> int:
-    """Dense scans settle after three stages. On limited arcs, where TV does more of the work, a third one drifts."""
-    if _is_limited_arc(problem):
-        return min(most, 2)
-    is_dense = len(problem.data) >= max(0.75 * max(problem.grid.shape[:2]), 100)
-    return min(most, 3) if is_dense else most
+class Examiner:
+    """Holds estimates against the data of `problem`."""
 
+    def __init__(self, problem: Problem) -> None:
+        self.wiener, self.feedback = Wiener(problem), Feedback(problem)
+        # The projector blurs more than a pixel does. Uncorrected, every edge would ring.
+        pixel_voxels = problem.gantry.pixel_mm[[1, 1, 0]] / problem.grid.spacing_mm
+        self.sharpening = np.maximum(_VOXEL_BLUR - pixel_voxels**2 / 12, 0) / 2
 
-def _is_limited_arc(problem: Problem) -> bool:
-    return Arc.of(problem.gantry.angles_rad).length < torch.pi
+    def __call__(self, state: State) -> Evidence:
+        sharpened = state.estimate - second_difference(state.estimate, self.sharpening)
+        corrected = self.wiener(sharpened.clone(), state.uncertainty, self.feedback.variance)
+        correction = torch.sub(corrected, sharpened, out=sharpened)
+        return Evidence(state, correction, self.feedback(corrected), self.feedback.maps)
 
 
 def _local_range(volume: torch.Tensor) -> torch.Tensor:

@@ -46,25 +46,6 @@ def fill_cells(images: np.ndarray, cells: np.ndarray, start: int, stop: int) -> 
                     line[4 * column + 3] = lower[column + 1] - lower[column] - across
 
 
-@_kernel(_CELLS, _STRIDED)
-def fold_cells(cells: np.ndarray, images: np.ndarray) -> None:
-    """The transpose of `fill_cells`, added to `images`."""
-    count, rows, columns = images.shape
-    line = np.empty(columns, np.float32)
-    for row in range(rows):
-        for image in range(count):
-            upper, lower = cells[image, row].reshape(-1), cells[image, row + 1].reshape(-1)
-            for column in range(columns):
-                n = 4 * column
-                from_upper = upper[n + 3] + (upper[n + 6] - upper[n + 7])
-                from_lower = (
-                    (lower[n + 1] - lower[n + 3]) + (lower[n + 4] - lower[n + 5]) - (lower[n + 6] - lower[n + 7])
-                )
-                line[column] = from_upper + from_lower
-            for column in range(columns):
-                images[image, row, column] += line[column]
-
-
 @_inlined
 def _locate(position: Lanes, cell_count: int) -> tuple[Lanes, Lanes]:
     """The cell and the fraction of it for positions counted in cells. Outliers and NaN go to the zero border."""
@@ -82,6 +63,27 @@ def _new_plan(cells: np.ndarray) -> np.ndarray:
     room = np.empty((4 * len(cells) + 1) * WIDTH, np.float32)
     skip = -np.int64(room.ctypes.data) % 64 // 4
     return room[skip : skip + 4 * len(cells) * WIDTH].reshape((len(cells), 4, WIDTH))
+
+
+@_kernel(_CELLS, _STRIDED)
+def fold_cells(cells: np.ndarray, images: np.ndarray) -> None:
+    """The transpose of `fill_cells`, added to `images`."""
+    count, rows, columns = images.shape
+    plan = _new_plan(cells)
+    owed = np.zeros((count, 4, columns + 1), np.float32)  # to the left and right pixels, in two rows that take turns
+    for row in range(rows + 1):
+        above, below = row % 2 * 2, 2 - row % 2 * 2
+        for image in range(count):
+            for column in range(0, columns + 1, WIDTH):
+                offsets = lanes.cell_offsets(row, minimum(lanes.counting_from(column), columns), columns + 2)
+                lanes.put(plan, image, 0, offsets)
+                a, b, c, d = lanes.read_cells(cells, image, plan)
+                lanes.store(owed, image, above, column, lanes.load(owed, image, above, column) + (a - b - (c - d)))
+                lanes.store(owed, image, above + 1, column, lanes.load(owed, image, above + 1, column) + (b - d))
+                lanes.store(owed, image, below, column, c - d)
+                lanes.store(owed, image, below + 1, column, d)
+            for column in range(columns if row else 0):
+                images[image, row - 1, column] += owed[image, above, column + 1] + owed[image, above + 1, column]
 
 
 @_inlined

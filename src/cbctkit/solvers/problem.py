@@ -12,6 +12,7 @@ from cbctkit.geometry import Gantry, Grid, Trajectory
 from cbctkit.images import Scan
 from cbctkit.projection import Projector
 from cbctkit.solvers.noise import ray_variance
+from cbctkit.solvers.redundancy import Arc
 
 _PIECE_PIXELS = 2**25  # bounds the temporaries of a pass over the views
 
@@ -39,6 +40,11 @@ class Problem:
     @cached_property
     def gantry(self) -> Gantry:
         return Gantry(self.trajectory)
+
+    @property
+    def arc_rad(self) -> float:
+        """The angle about the axis that the views span."""
+        return Arc.of(self.gantry.angles_rad).length
 
     @cached_property
     def typical_variance(self) -> float:

@@ -8,23 +8,37 @@ from scipy.spatial.transform import Rotation
 
 from cbctkit.geometry import Alignment, Grid
 from cbctkit.images import AIR_HU, Volume, smooth
+from cbctkit.simulation.shapes import log_uniform
 from sct_fusion.filters import grown, reduced, shrunk
-from sct_fusion.simulation.fields import log_uniform, random_field, random_voxel
+from sct_fusion.simulation.fields import random_field, random_voxel
 from sct_fusion.tissues import body_mask, lung_mask
 
 # From points (..., 3) in mm about a shape's centre, and its grid, to the signed distance to its surface.
 Shape = Callable[[torch.Tensor, Grid], torch.Tensor]
 
 
-def random_deformation(rng: np.random.Generator, ct: Volume, strength: float) -> Alignment:
-    """Posture, breathing, and organs that shift between the bones."""
+def random_deformation(rng: np.random.Generator, ct: Volume, strength: float, *, filling: bool = False) -> Alignment:
+    """Posture, breathing, and organs that shift between the bones. With `filling`, some also swell or empty."""
     grid = ct.grid.resized(np.maximum(np.round(ct.grid.size_mm / 6), 2))
     bone, tissue = (reduced((ct.data > level).float(), grid.shape) for level in (250, -950))
     mobile = smooth(((smooth(tissue, 2.0) > 0.9) & (smooth(bone, 1.0) < 0.03)).float(), 1.5)
     displacement = 3.0 * random_field(rng, grid, 160, 3) + 1.0 * random_field(rng, grid, 60, 3)
     displacement += mobile * rng.uniform(0, 3) * random_field(rng, grid, 35, 3)
     displacement[2] += smooth(mobile, 2.0) * rng.uniform(-12, 12)
-    return Alignment(displacement=strength * displacement, grid=grid)
+    displacement *= strength
+    for _ in range(rng.integers(1, 4) if filling else 0):
+        displacement += smooth(mobile, 1.0) * _swelling(rng, grid, (mobile > 0.8) & (grid.points()[..., 2].abs() < 60))
+    return Alignment(displacement=displacement, grid=grid)
+
+
+def _swelling(rng: np.random.Generator, grid: Grid, sites: torch.Tensor) -> torch.Tensor:
+    """A displacement (3, i, j, k) of up to about 20 mm, as when a stomach or a bladder grows and pushes on."""
+    center, radius_mm = random_voxel(rng, sites), rng.uniform(25, 55)
+    if center is None:
+        return torch.zeros(3, *grid.shape)
+    offsets = (grid.points() - grid.points()[tuple(center)]) / radius_mm
+    push = rng.uniform(-0.5, 0.5) * offsets + torch.tensor(rng.normal(0, 0.15, 3)).float()
+    return (radius_mm * push * torch.exp(-0.5 * offsets.square().sum(dim=-1, keepdim=True))).movedim(-1, 0)
 
 
 class Day:

@@ -16,10 +16,6 @@ def random_field(rng: np.random.Generator, grid: Grid, scale_mm: float, channels
     return enlarged(noise * (4 * np.pi) ** 0.75, grid.shape)
 
 
-def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
-    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
-
-
 def random_voxel(rng: np.random.Generator, mask: torch.Tensor) -> np.ndarray | None:
     """The index of one voxel of `mask`, or `None` if it is empty or nearly so."""
     tries = rng.integers(0, mask.shape, (2000, 3))

@@ -72,11 +72,11 @@ def slab(patient: Volume, protocol: Protocol, margin_mm: float) -> Grid:
 
 
 def another_day(
-    rng: np.random.Generator, patient: Volume, grid: Grid, region: torch.Tensor, *, change: bool
+    rng: np.random.Generator, patient: Volume, grid: Grid, region: torch.Tensor, *, change: bool, filling: bool = False
 ) -> tuple[Volume, Alignment]:
     """`patient` deformed onto `grid`, and the map back. With `change`, the anatomy differs too, mostly in `region`."""
     coarse = resample(patient, grid.with_spacing(5), antialias=False)
-    back = random_deformation(rng, coarse, rng.uniform(0.3, 1.5) if change else rng.uniform(0, 0.5))
+    back = random_deformation(rng, coarse, rng.uniform(0.3, 1.5) if change else rng.uniform(0, 0.5), filling=filling)
     ct = resample(patient, grid, back, antialias=False)
     if change:
         day = Day(rng, ct, region)
@@ -86,7 +86,13 @@ def another_day(
 
 
 def simulate_pair(
-    rng: np.random.Generator, patient: Volume, protocol: Protocol, *, change: bool = True, margin_mm: float = np.inf
+    rng: np.random.Generator,
+    patient: Volume,
+    protocol: Protocol,
+    *,
+    change: bool = True,
+    margin_mm: float = np.inf,
+    filling: bool = False,
 ) -> SimulatedPair:
     """A pair from a `posed` patient. The planning CT reaches `margin_mm` beyond the field, and has its own frame."""
     grid = slab(patient, protocol, 6 + 0.25 * protocol.height_mm * protocol.diameter_mm / 460)
@@ -100,7 +106,7 @@ def simulate_pair(
             later = day.volume
     cbct = scan_patient(rng, today, protocol, later)
     planned = slab(patient, protocol, margin_mm).with_spacing(np.multiply(protocol.voxel_mm, rng.uniform(0.95, 1.1)))
-    planning_ct, back = another_day(rng, patient, planned, protocol.field(planned), change=change)
+    planning_ct, back = another_day(rng, patient, planned, protocol.field(planned), change=change, filling=filling)
     couch = np.eye(4)
     couch[:3, :3] = Rotation.from_rotvec(rng.normal(0, 2.5, 3), degrees=True).as_matrix()
     couch[:3, 3] = rng.uniform(-100, 100, 3)

@@ -8,8 +8,9 @@ import torch
 from cbctkit.geometry import Grid, Scanner, Trajectory, make_orbit
 from cbctkit.images import AIR_HU, Scan, Volume, smooth
 from cbctkit.simulation import Physics, acquire
+from cbctkit.simulation.shapes import log_uniform
 from cbctkit.solvers import fdk
-from sct_fusion.simulation.fields import log_uniform, random_field
+from sct_fusion.simulation.fields import random_field
 
 _HALF_FAN_OFFSET = 0.35
 
