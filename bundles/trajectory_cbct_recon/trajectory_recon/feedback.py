@@ -54,12 +54,6 @@ class Feedback:
             image += projector.backproject(trust.mul_(self.view_weights[views]).mul_(rows[..., : trust.shape[2]]))
         return image.mul_(self.gain).half()
 
-    def is_contradicted(self) -> bool:
-        """Whether the last misfit was several times the noise for most rays through the object."""
-        views = slice(None, None, max(len(self.variance) // 8, 1))
-        through_object = self.problem.data[views] >= 0.2 * self.problem.data[views].max()
-        return bool((self.variance[views] / self.problem.variance[views])[through_object].float().median() > 4)
-
     def _trust(self, views: slice) -> torch.Tensor:
         return (self.problem.variance[views].float() / self.least_variance + 1).rsqrt_()
 

@@ -64,8 +64,6 @@ class UnrolledNetwork(nn.Module):
         is_dense = len(scan) >= max(max(setup.problem.grid.shape[:2]), 128)  # such scans settle early
         for _ in track(range(min(self.stages, 3) if is_dense else self.stages), "Refining"):
             state = self.advance(examine(state))
-            if state.stage == 2 and examine.feedback.is_contradicted():
-                break  # further stages would fit the contradiction
         return setup.volume(state.estimate)
 
     @torch.no_grad()
