@@ -17,6 +17,7 @@ MAX_VOXELS = 400_000_000  # 1.6 GB
 _DARK_RIM_MM = 22.0
 _TAPER = 0.6  # mm of lost tissue for each mm further from the cut
 _BODY_WALL_MM = 30.0
+_METAL_EXCESS_HU = (400.0, 700.0)  # from possibly to surely metal
 
 
 def feather(pair: WorkingPair, rim_mm: float = 10.0) -> torch.Tensor:
@@ -31,6 +32,17 @@ def feather(pair: WorkingPair, rim_mm: float = 10.0) -> torch.Tensor:
     wall = ((smooth(field, in_plane) - 0.6) / 0.35).clamp(0, 1) ** 2
     cut = (3 * local_mean((pair.ct > -500).float(), 1 - field, in_plane)).clamp(max=1)
     return field * torch.where(pair.has_ct, edge * (1 - cut * (1 - wall)), 1.0)
+
+
+def with_new_metal(pair: WorkingPair, hu: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`hu` and the CBCT's `share`, with no loss where the CBCT is far denser than the plan and than what is near.
+
+    A network may take the thin wires of a stent for streaks.
+    """
+    surroundings = local_mean(pair.corrected, pair.cbct.field.float(), 3.0)
+    excess = pair.corrected - torch.maximum(pair.ct, surroundings).clamp(min=0)
+    kept = ((excess - _METAL_EXCESS_HU[0]) / np.ptp(_METAL_EXCESS_HU)).clamp(0, 1) * (hu < pair.corrected)
+    return torch.lerp(hu, pair.corrected, kept), torch.maximum(share, kept)
 
 
 def undercut(pair: WorkingPair, hu: torch.Tensor) -> torch.Tensor:
