@@ -67,10 +67,12 @@ def test_result_follows_the_units_of_length_and_attenuation(network, small):
     assert psnr(scaled.data * 150, network.reconstruct(scan, truth.grid).data) > 45
 
 
-def test_tiles_leave_no_seams(network):
+@pytest.mark.parametrize("stage", [0, 1])
+def test_tiles_leave_no_seams(network, stage):
     torch.manual_seed(0)
     estimate, change = torch.rand(130, 70, 9), 0.1 * torch.randn(130, 70, 9)
-    state = State(estimate, 0.01 + 0.1 * torch.rand_like(estimate), estimate.flip(0).half(), change.flip(1).half())
+    uncertainty = 0.01 + 0.1 * torch.rand_like(estimate)
+    state = State(estimate, uncertainty, estimate.flip(0).half(), change.flip(1).half(), stage)
     evidence = Evidence(state, change, change.flip(0).half(), -torch.rand(3, *estimate.shape).half())
     tiled = load_weights(UnrolledNetwork(memory_gb=0.02), WEIGHTS).advance(evidence).estimate
     whole = network.advance(evidence).estimate
