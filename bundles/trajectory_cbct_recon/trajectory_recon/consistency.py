@@ -1,14 +1,10 @@
 """The step that makes an estimate agree with the measurements, most where the estimate is least certain."""
 
-import math
-
 import numpy as np
 import torch
 
 from cbctkit.solvers.problem import Problem
 
-_VIEWS_PER_SUBSET = 6
-_MOST_SUBSETS = 24
 _NOISE_SHARE = 0.5  # the measured variance includes fine detail of the object
 _MOST_SURPRISE = 3.0  # standard deviations; a ray that no volume can explain must not pull harder
 _TRUST = 0.7  # the exponent on the uncertainty; below 1 it hedges against an overconfident network
@@ -26,7 +22,7 @@ class Wiener:
         views = len(problem.data)
         self.data = problem.data
         self.sweeps = (3 if views <= 40 else 2 if views <= 128 else 1) * (2 if problem.arc_rad < np.pi else 1)
-        self.subsets = problem.subsets(min(math.ceil(views / _VIEWS_PER_SUBSET), _MOST_SUBSETS))
+        self.subsets = problem.small_subsets
         self.overlap = views / len(self.subsets) / float(np.prod(problem.gantry.pixel_mm))
 
     def __call__(self, estimate: torch.Tensor, uncertainty: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:

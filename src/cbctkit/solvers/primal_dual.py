@@ -8,8 +8,6 @@ import torch
 from cbctkit.progress import track
 from cbctkit.solvers.problem import Problem
 
-_VIEWS_PER_SUBSET = 6
-_MOST_SUBSETS = 24
 _GRADIENT_SHARE = 0.15  # the dual step of the gradient, relative to that of the rays
 _WEIGHT = 0.3
 
@@ -33,7 +31,7 @@ def minimize_tv(
     x = problem.zeros() if start is None else start
     if coarse_epochs and min(problem.grid.shape) >= 8:
         x = problem.refined(minimize_tv(problem.coarser(), coarse_epochs, strength=strength, description=description))
-    subsets = problem.subsets(min(math.ceil(len(problem.data) / _VIEWS_PER_SUBSET), _MOST_SUBSETS))
+    subsets = problem.small_subsets
     load = problem.zeros()
     for views, projector in subsets:
         torch.maximum(load, projector.adjoint(torch.ones_like(problem.data[views])), out=load)

@@ -14,6 +14,8 @@ from cbctkit.projection import Projector
 from cbctkit.solvers.noise import ray_variance
 from cbctkit.solvers.redundancy import Arc
 
+_VIEWS_PER_SUBSET = 6
+_MOST_SUBSETS = 24
 _PIECE_PIXELS = 2**25  # bounds the temporaries of a pass over the views
 
 
@@ -57,6 +59,11 @@ class Problem:
         """`count` interleaved sets of views, each with its projector."""
         views = [slice(first, None, count) for first in range(min(count, len(self.data)))]
         return [(each, Projector(self.grid, self.trajectory[each])) for each in views]
+
+    @cached_property
+    def small_subsets(self) -> list[tuple[slice, Projector]]:
+        """The subsets of a solver that steps after every few views."""
+        return self.subsets(min(math.ceil(len(self.data) / _VIEWS_PER_SUBSET), _MOST_SUBSETS))
 
     @cached_property
     def pieces(self) -> list[tuple[slice, Projector]]:

@@ -42,10 +42,8 @@ def patient(ct: Volume, voxels: int, random: np.random.Generator) -> Volume:
 
 def thing(meshes: Sequence[Path], voxels: int, random: np.random.Generator, device: torch.device) -> Volume:
     """One of `meshes` or a procedural object of at most about `voxels`. Some are porous, as seeds and bones are."""
-    grid, seed = (
-        Grid.centered(2 * round(voxels ** (1 / 3) * random.uniform(0.6, 1.1)), 0.5),
-        int(random.integers(2**31)),
-    )
+    grid = Grid.centered(2 * round(voxels ** (1 / 3) * random.uniform(0.6, 1.1)), 0.5)
+    seed = int(random.integers(2**31))
     if meshes and random.random() < 0.4:
         volume = mesh_object(meshes[seed % len(meshes)], grid, seed, device)
     else:
