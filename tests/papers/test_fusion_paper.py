@@ -149,3 +149,14 @@ def test_ct_only_is_exact_until_it_is_misaligned(run_variant, vgg_file):
         [0] * 3, abs=1e-3
     )
     assert float(moved["mae_hu"]) > 50 and float(moved["registration_mm"]) > 15
+
+
+def test_gradients_of_a_small_volume_hold_under_autocast():
+    torch.manual_seed(0)
+    network, images, gradients = PaperNetwork("paper_base"), torch.randn(1, 1, 16, 16, 8), []
+    for enabled in False, True:
+        network.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            network(images, images)["sct"].square().mean().backward()
+        gradients.append(network.unet.downs[-1].convs.conv_1.conv.weight.grad.clone())
+    assert (gradients[1] - gradients[0]).norm() < 0.01 * gradients[0].norm()

@@ -14,6 +14,7 @@ from sct_fusion.paper.sampling import downsampled, roughly_in_hu, to_hu, to_unit
 
 VARIANTS = ("paper_base", "paper_mm", "paper_mm_stn")
 _AIR = -1.0
+_LEAST_BFLOAT16_LENGTH = 24  # oneDNN's gradients are garbage at a level whose first axis is two voxels long
 
 
 class SpatialTransformer(nn.Module):
@@ -58,6 +59,9 @@ class UNet(nn.Module):
         self.last = nn.Conv3d(widths[0], 1, 1)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if images.shape[2] < _LEAST_BFLOAT16_LENGTH and torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                return self(images)
         skips = [self.first(images.contiguous(memory_format=torch.channels_last_3d))]
         for down in self.downs:
             skips.append(down(skips[-1]))
