@@ -3,6 +3,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from nibabel.affines import apply_affine
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from cbctkit.errors import InputError
@@ -98,3 +100,27 @@ def test_binning_keeps_each_pixel_where_its_parts_were():
 def test_bad_values_are_named(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@given(seeds)
+def test_parallel_grids_resample_as_scipy_does(seed):
+    random = np.random.default_rng(seed)
+    source = Grid.centered(random.permutation([130, 5, 7]), random.uniform(1, 2, 3)).moved(random_pose(seed))
+    new_to_old = np.diag([*random.uniform(0.5, 1.5, 3) * random.choice([-1, 1], 3), 1])
+    new_to_old[:3, 3] = np.where(np.diag(new_to_old)[:3] < 0, source.shape, 0) + random.uniform(-2, 2, 3)
+    target = Grid(source.shape, source.voxel_to_world @ new_to_old).permuted(random.permutation(3).tolist())
+    data = random.normal(size=source.shape)
+    index = np.moveaxis(apply_affine(source.world_to_voxel, target.points().numpy()), -1, 0)
+    margin = (np.array(source.shape) / 2 - np.abs(np.moveaxis(index, 0, -1) + 0.5 - np.array(source.shape) / 2)).min(-1)
+    expected = np.where(margin > 0, ndimage.map_coordinates(data, index, order=1, mode="nearest"), 9)
+    found = resample(Volume(torch.tensor(data), source), target, fill=9, antialias=False).data.numpy()
+    assert np.allclose(found[np.abs(margin) > 1e-3], expected[np.abs(margin) > 1e-3], atol=1e-3)
+
+
+def test_long_axes_are_blurred_as_scipy_does_and_differentiably():
+    data = torch.randn(2, 101, 140, 105, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    blurred, inner = smooth(data, (1.1, 2.1, 3.1)), np.s_[:, 13:-13, 13:-13, 13:-13]
+    expected = ndimage.gaussian_filter(data.detach().numpy(), (0, 1.1, 2.1, 3.1))
+    assert np.allclose(blurred.detach()[inner], expected[inner], atol=1e-5)
+    (gradient,) = torch.autograd.grad(blurred.square().sum() / 2, data)
+    assert float((gradient * data.detach()).sum()) == pytest.approx(float(blurred.detach().square().sum()), rel=1e-3)

@@ -1,10 +1,13 @@
 """Neighbourhood operations on tensors (..., i, j, k)."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
+from cbctkit.geometry.separable import AxisMap, along_axes
 from cbctkit.images import smooth
 
 
@@ -38,30 +41,14 @@ def spanned(mask: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     return between
 
 
-def interpolation_matrices(old_shape: ArrayLike, new_shape: ArrayLike, device: torch.device) -> list[torch.Tensor]:
-    """For each axis, the matrix (new, old) of linear interpolation between two divisions of one box."""
-    return [
-        F.interpolate(torch.eye(int(old), device=device)[None], int(new), mode="linear")[0].T
-        for old, new in zip(np.asarray(old_shape), np.asarray(new_shape), strict=True)
-    ]
-
-
-def along_axes(matrices: list[torch.Tensor], data: torch.Tensor) -> torch.Tensor:
-    """Multiply each of the last three axes by its matrix (new, old)."""
-    first, second, third = matrices
-    data = (first @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
-    return second @ data @ third.T
-
-
-def enlarged(data: torch.Tensor, shape: ArrayLike) -> torch.Tensor:
+def enlarged(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Trilinear interpolation to a finer division of the same box."""
-    return along_axes(interpolation_matrices(data.shape[-3:], shape, data.device), data)
+    return along_axes(list(map(AxisMap.dividing, data.shape[-3:], shape)), data)
 
 
-def reduced(data: torch.Tensor, shape: ArrayLike) -> torch.Tensor:
+def reduced(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Tent-weighted means on a coarser division of the same box: the normalised transpose of `enlarged`."""
-    matrices = interpolation_matrices(shape, data.shape[-3:], data.device)
-    return along_axes([(matrix / matrix.sum(dim=0)).T for matrix in matrices], data)
+    return along_axes(list(map(partial(AxisMap.dividing, averaging=True), shape, data.shape[-3:])), data)
 
 
 def quantile(values: torch.Tensor, share: float) -> float:

@@ -7,7 +7,7 @@ import torch
 
 from cbctkit.errors import InputError
 from cbctkit.geometry.grid import Grid, checked_affine, transform_points
-from cbctkit.geometry.sampling import sample_at
+from cbctkit.geometry.sampling import sample_at, sample_on
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,14 @@ class Alignment:
     def __call__(self, points: torch.Tensor) -> torch.Tensor:
         """Moving points (..., 3) of fixed points (..., 3)."""
         return transform_points(self.matrix, points + self._displacement_at(points))
+
+    def points_of(self, grid: Grid, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Moving points (i, j, k, 3) of all voxels of a fixed `grid`."""
+        points = grid.moved(self.matrix).points(device)
+        if self.displacement is not None and self.grid is not None:
+            turned = torch.tensordot(points.new_tensor(self.matrix[:3, :3]), self.displacement.to(points), 1)
+            points += sample_on(turned, self.grid, grid).movedim(0, -1)
+        return points
 
     def inverse_points(self, points: torch.Tensor, *, iterations: int = 30) -> torch.Tensor:
         """Fixed points (..., 3) of moving points (..., 3), by damped fixed-point iteration."""

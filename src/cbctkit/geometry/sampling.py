@@ -3,8 +3,12 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 
 from cbctkit.geometry.grid import Grid, transform_points
+from cbctkit.geometry.separable import AxisMap, along_axes
+
+_PARALLEL_VOXELS = 1e-4  # how far two lattices may drift apart and still count as parallel
 
 
 def world_to_sampler(grid: Grid) -> np.ndarray:
@@ -21,6 +25,33 @@ def sample_at(channels: torch.Tensor, grid: Grid, points: torch.Tensor, *, fill:
     coordinates = transform_points(world_to_sampler(grid), points)
     values = sample(channels, coordinates)
     return values if fill is None else values.masked_fill(~is_inside(coordinates), fill)
+
+
+def sample_on(channels: torch.Tensor, grid: Grid, target: Grid) -> torch.Tensor:
+    """`sample_at` for all voxels of `target`, which is far quicker if the two grids are parallel."""
+    values = sample_if_parallel(channels, grid, target)
+    return sample_at(channels, grid, target.points(channels.device).to(channels)) if values is None else values
+
+
+def sample_if_parallel(
+    channels: torch.Tensor, grid: Grid, target: Grid, *, sigma_voxels: ArrayLike = 0, fill: float | None = None
+) -> torch.Tensor | None:
+    """`sample_on` after a Gaussian blur, or `None` unless each axis of `target` runs along one of `grid`."""
+    new_to_old = grid.world_to_voxel @ target.voxel_to_world
+    partners = np.abs(new_to_old[:3, :3]).argmax(axis=1)
+    drift = np.abs(new_to_old[:3, :3]) * target.shape * (partners[:, None] != range(3))
+    if len(set(partners)) < 3 or drift.max() > _PARALLEL_VOXELS:
+        return None
+    maps = [
+        AxisMap(grid.shape[axis], target.shape[partner], new_to_old[axis, 3], new_to_old[axis, partner], sigma)
+        for axis, (partner, sigma) in enumerate(zip(partners, np.broadcast_to(sigma_voxels, 3), strict=True))
+    ]
+    values = along_axes(maps, channels)
+    if fill is not None:
+        for axis, each in enumerate(maps, start=1):
+            outside = np.flatnonzero(np.abs(each.positions + 0.5 - each.old / 2) > each.old / 2 + 1e-9)
+            values.index_fill_(axis, torch.from_numpy(outside).to(values.device), fill)
+    return values.permute(0, *(1 + partners.argsort()).tolist()).contiguous()
 
 
 def sample(channels: torch.Tensor, coordinates: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,15 @@
 """Smoothing, and moving volumes between grids."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.geometry.sampling import sample_at
+from cbctkit.geometry.sampling import is_inside, sample, sample_if_parallel, world_to_sampler
+from cbctkit.geometry.separable import AxisMap, along_axes
 from cbctkit.images.volume import AIR_HU, Volume
 
 _SLAB_VOXELS = 2**21  # bounds the memory that sample positions take
@@ -15,15 +17,8 @@ _SLAB_VOXELS = 2**21  # bounds the memory that sample positions take
 
 def smooth(data: torch.Tensor, sigma_voxels: ArrayLike) -> torch.Tensor:
     """Gaussian blur of the last three axes, renormalised at the borders; `sigma_voxels` is one number or three."""
-    for axis, sigma in zip((-3, -2, -1), np.broadcast_to(sigma_voxels, 3), strict=True):
-        if sigma > 0.1:
-            # A dense matrix product beats a 1D convolution at these lengths, whatever the width.
-            index = torch.arange(data.shape[axis], device=data.device, dtype=data.dtype)
-            distance = (index[:, None] - index).abs() / float(sigma)
-            kernel = torch.exp(-0.5 * distance.clamp(max=4) ** 2) * (distance < 4)
-            kernel /= kernel.sum(dim=1, keepdim=True)
-            data = data @ kernel.T if axis == -1 else (kernel @ data.flatten(axis + 1)).reshape(data.shape)
-    return data
+    axes = zip(data.shape[-3:], np.broadcast_to(sigma_voxels, 3).tolist(), strict=True)
+    return along_axes([AxisMap(count, count, sigma=sigma) if sigma > 0.1 else None for count, sigma in axes], data)
 
 
 def second_difference(data: torch.Tensor, weights: ArrayLike) -> torch.Tensor:
@@ -49,15 +44,18 @@ def resample(
     alignment = alignment or Alignment()
     if fill is None:
         fill = AIR_HU if volume.unit == "HU" else 0.0
-    data = volume.data
-    if antialias:
-        new_to_old = (volume.grid.world_to_voxel @ alignment.matrix @ grid.voxel_to_world)[:3, :3]
-        coarsening = np.linalg.norm(new_to_old, axis=1)
-        data = smooth(data, 0.4 * np.sqrt(np.maximum(coarsening**2 - 1, 0)))
-    result = data.new_empty(grid.shape)
+    target = grid.moved(alignment.matrix)
+    coarsening = np.linalg.norm((volume.grid.world_to_voxel @ target.voxel_to_world)[:3, :3], axis=1)
+    sigma_voxels = 0.4 * np.sqrt(np.maximum(coarsening**2 - 1, 0)) * antialias
+    if alignment.displacement is None:
+        values = sample_if_parallel(volume.data[None], volume.grid, target, sigma_voxels=sigma_voxels, fill=fill)
+        if values is not None:
+            return Volume(values[0], grid, volume.unit)
+    data, result = smooth(volume.data[None], sigma_voxels), volume.data.new_empty(grid.shape)
+    to_sampler = replace(alignment, matrix=world_to_sampler(volume.grid) @ alignment.matrix)
     thickness = math.ceil(_SLAB_VOXELS / math.prod(grid.shape[1:]))
     for start in range(0, grid.shape[0], thickness):
         slab = grid.padded((-start, 0, 0), (min(start + thickness - grid.shape[0], 0), 0, 0))
-        points = alignment(slab.points(data.device))
-        result[start : start + thickness] = sample_at(data[None], volume.grid, points, fill=fill)[0]
+        coordinates = to_sampler.points_of(slab, data.device)
+        result[start : start + thickness] = torch.where(is_inside(coordinates), sample(data, coordinates)[0], fill)
     return Volume(result, grid, volume.unit)

@@ -4,7 +4,7 @@ Both are high-pass filtered, which removes shading. Their difference is modelled
 place to place, so streaks and changed anatomy lower their own weight.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ import torch
 from cbctkit.geometry import Alignment, Grid
 from cbctkit.geometry.sampling import is_inside, sample, world_to_sampler
 from cbctkit.images import AIR_HU, Volume, resample, smooth
-from sct_fusion.filters import enlarged, grown, local_mean, reduced, shrunk
+from sct_fusion.filters import grown, local_mean, reduced, shrunk
 
 LEVELS_MM = (14.0, 8.0, 4.0, 2.0)
 _BRIGHTEST_HU = 1000.0  # metal must not outweigh anatomy
@@ -36,7 +36,7 @@ class Linearization:
 class Level:
     """`cbct` with its boolean `field` of view; `ct` and its share of `bone` nearby, both on a grid of their own.
 
-    An alignment's displacement must divide the CBCT's box. Bone counts 1 + `emphasis` times as much as other tissue.
+    Bone counts 1 + `emphasis` times as much as other tissue.
     """
 
     cbct: Volume
@@ -49,15 +49,9 @@ class Level:
         return self.cbct.grid
 
     def warped(self, image: torch.Tensor, alignment: Alignment) -> tuple[torch.Tensor, torch.Tensor]:
-        """Channels (c, ...) from the CT's grid on the CBCT's, and the mask where both images exist.
-
-        Unlike `resample` this builds the positions axis by axis, which halves the time of a registration.
-        """
-        to_sampler = world_to_sampler(self.ct.grid) @ alignment.matrix
-        positions = self.grid.moved(to_sampler).points(image.device)
-        if alignment.displacement is not None:
-            offsets = torch.tensordot(image.new_tensor(to_sampler[:3, :3]), alignment.displacement, 1)
-            positions += enlarged(offsets, self.grid.shape).movedim(0, -1)
+        """Channels (c, ...) from the CT's grid on the CBCT's, and the mask where both images exist."""
+        to_sampler = replace(alignment, matrix=world_to_sampler(self.ct.grid) @ alignment.matrix)
+        positions = to_sampler.points_of(self.grid, image.device)
         return sample(image, positions), self.field & is_inside(positions)
 
     def details(self, alignment: Alignment, emphasis: float = 0.0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
