@@ -6,8 +6,9 @@ from scipy.spatial.transform import Rotation
 
 from cbctkit.errors import InputError
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.images import Volume, resample
+from cbctkit.images import Volume, resample, smooth
 from cbctkit.io import read_volume
+from sct_fusion.filters import grown, shrunk
 from sct_fusion.preparation import working_cbct
 from sct_fusion.registration import align, deform, jacobian, pyramid, register
 
@@ -50,6 +51,15 @@ def test_a_smooth_deformation_is_recovered(patient, working):
     found = deform(pyramid(cbct, working.field_volume, patient.whole), np.eye(4))
     assert error_mm(Alignment(), true, working) > 4
     assert error_mm(found, true, working) < 1.5  # half a voxel
+
+
+def test_organs_that_slide_along_the_spine_are_followed(patient, working):
+    grid, body = patient.whole.grid, patient.whole.data > -950
+    organs = smooth((shrunk(body, (9, 9, 0)) & ~grown(patient.whole.data > 250, 3)).float(), 2.5)
+    true = Alignment(displacement=torch.stack([0 * organs, 0 * organs, 14 * organs]), grid=grid)
+    found = deform(pyramid(resample(patient.whole, working.grid, true), working.field_volume, patient.whole), np.eye(4))
+    points = working.grid.points()[working.field & (resample(Volume(organs, grid), working.grid).data > 0.8)]
+    assert (found(points) - true(points)).norm(dim=1).mean() < 3.5
 
 
 def test_even_a_limp_deformation_between_unlike_images_does_not_fold(patient, working):

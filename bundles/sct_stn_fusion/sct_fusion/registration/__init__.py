@@ -20,4 +20,4 @@ def register(
     """
     levels = pyramid(cbct, field, planning_ct)
     alignment = deform(levels, align(levels, affine=affine), stiffness)
-    return alignment, verify(levels[-1], alignment)
+    return alignment, verify(levels, alignment)

@@ -9,9 +9,11 @@ from sct_fusion.filters import enlarged, grown, reduced
 from sct_fusion.registration.level import Level, Linearization, coarsened
 
 # For each level: spacing of the control points (mm), Gauss-Newton steps, and weight of the squared strain.
-_SCHEDULE = ((28.0, 6, 1.0), (16.0, 8, 1.0), (10.0, 8, 0.6), (8.0, 3, 0.6))
-_BENDING = 0.3
-_SOLVER_STEPS = 20
+_SCHEDULE = ((16.0, 6, 0.3), (12.0, 8, 0.36), (10.0, 8, 0.36), (8.0, 3, 0.36))
+_BENDING_MM = 10.0  # below this length, bending costs more than strain
+_BREATHING_RELIEF = 0.95  # the share of its strain that a shift of all organs along the body is spared
+_USUAL_VOXEL_MM = 2.3
+_SOLVER_STEPS = 25
 _OVERSHOOT = 1.5
 _MIN_JACOBIAN = 0.2
 
@@ -20,13 +22,20 @@ def deform(levels: list[Level], matrix: np.ndarray, stiffness: float = 1.0) -> A
     """`matrix` with a deformation that does not fold. `levels` may lack the finest ones."""
     device = levels[0].field.device
     displacement = torch.zeros(3, 1, 1, 1, device=device)  # mm along the grid's axes
+    stiffness *= max(levels[0].voxel_mm / _USUAL_VOXEL_MM, 1) ** 2  # fewer voxels are less evidence
+    mobile = levels[min(1, len(levels) - 1)].mobile(matrix)
     for level, (spacing_mm, steps, strain_weight) in zip(levels, _SCHEDULE, strict=False):
         controls = coarsened(level.grid, spacing_mm)
         axes = displacement.new_tensor(controls.voxel_to_world[:3, :3] / controls.spacing_mm)
         displacement = enlarged(displacement, controls.shape)
-        for _ in range(steps):
-            terms = level.linearize(Alignment(matrix, torch.tensordot(axes, displacement, 1), controls))
-            displacement = displacement + _step(terms, displacement, controls, stiffness * strain_weight)
+        breathing = axes[2, :, None, None, None] * enlarged(mobile, controls.shape)
+        for step in range(steps):
+            alignment = Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
+            if step % 3 == 0:
+                unchanged = level.unchanged(alignment)
+            terms = level.linearize(alignment)
+            terms.weight.mul_(unchanged)
+            displacement = displacement + _step(terms, displacement, controls, stiffness * strain_weight, breathing)
         displacement = _unfolded(displacement, controls)
     return Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
 
@@ -37,7 +46,9 @@ def jacobian(displacement: torch.Tensor, grid: Grid) -> torch.Tensor:
     return _determinant(list(torch.gradient(in_voxels, dim=(1, 2, 3))))
 
 
-def _step(terms: Linearization, displacement: torch.Tensor, controls: Grid, stiffness: float) -> torch.Tensor:
+def _step(
+    terms: Linearization, displacement: torch.Tensor, controls: Grid, stiffness: float, breathing: torch.Tensor
+) -> torch.Tensor:
     """The update that minimises the linearised mismatch plus the strain, by preconditioned conjugate gradients."""
     weighted = terms.weight * terms.gradient
     products = {
@@ -46,14 +57,20 @@ def _step(terms: Linearization, displacement: torch.Tensor, controls: Grid, stif
     hessian = torch.stack([torch.stack([products[max(a, b), min(a, b)] for b in range(3)]) for a in range(3)])
     hessian /= _OVERSHOOT
     springs = (1 / controls.spacing_mm**2).tolist()
-    bending_mm2 = _BENDING / np.mean(springs)
     damping = 0.02 * stiffness * float(np.mean(springs))
 
-    def strain_force(field: torch.Tensor) -> torch.Tensor:
+    def elastic_force(field: torch.Tensor) -> torch.Tensor:
         curvature = second_difference(field, springs)
-        return stiffness * (bending_mm2 * second_difference(curvature, springs) - curvature)
+        return stiffness * (_BENDING_MM**2 * second_difference(curvature, springs) - curvature)
 
-    diagonal = torch.einsum("aaijk->aijk", hessian) + 2 * sum(springs) * stiffness * (1 + 7 * _BENDING)
+    against_breathing = elastic_force(breathing)
+    relief = _BREATHING_RELIEF * against_breathing / ((against_breathing * breathing).sum() + 1e-9)
+
+    def strain_force(field: torch.Tensor) -> torch.Tensor:
+        return elastic_force(field) - relief * (against_breathing * field).sum()
+
+    spring = 2 * sum(springs)
+    diagonal = torch.einsum("aaijk->aijk", hessian) + stiffness * spring * (1 + 7 / 6 * _BENDING_MM**2 * spring)
     remainder = reduced(weighted * terms.residual, controls.shape) - strain_force(displacement)
     step, direction = torch.zeros_like(displacement), remainder / diagonal
     progress = (remainder * direction).sum()

@@ -13,6 +13,7 @@ from cbctkit.geometry import Alignment, Grid
 from cbctkit.geometry.sampling import is_inside, sample, world_to_sampler
 from cbctkit.images import AIR_HU, Volume, resample, smooth
 from sct_fusion.filters import grown, local_mean, reduced, shrunk
+from sct_fusion.tissues import body_mask
 
 LEVELS_MM = (14.0, 8.0, 4.0, 2.0)
 _BRIGHTEST_HU = 1000.0  # metal must not outweigh anatomy
@@ -21,6 +22,8 @@ _NOISE_HU = 8.0
 _DETAIL_VOXELS = 1.3
 _RIM_MM = 8.0  # truncation makes the rim of the field bright or dark, like a bone or a skin
 _WINDOW_VOXELS = 1.5
+_CHANGE_HU = 200.0
+_SHADING_MM = 25.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,7 @@ class Level:
     field: torch.Tensor
     ct: Volume
     bone: torch.Tensor
+    voxel_mm: float  # of the CBCT before it was coarsened
 
     @property
     def grid(self) -> Grid:
@@ -69,6 +73,20 @@ class Level:
         gradient = torch.stack(torch.gradient(moving + residual / 2, spacing=self.grid.spacing_mm.tolist()))
         return Linearization(residual, gradient, weight)
 
+    def unchanged(self, alignment: Alignment) -> torch.Tensor:
+        """Near 1 where the images agree but for shading, and near 0 where only one shows gas, metal or a lesion."""
+        difference = self.cbct.data - self.warped(self.ct.data[None], alignment)[0][0]
+        limited = difference.clamp(-1.5 * _CHANGE_HU, 1.5 * _CHANGE_HU)
+        difference -= local_mean(limited, self.field.float(), _SHADING_MM / self.grid.spacing_mm)
+        return 1 / (1 + smooth(difference.square(), 1.0) / _CHANGE_HU**2)
+
+    def mobile(self, matrix: np.ndarray) -> torch.Tensor:
+        """1 in what slides with breathing: the organs that lie deep in the body and away from bone. Elsewhere 0."""
+        per_mm = 1 / self.ct.grid.spacing_mm
+        is_deep = smooth(body_mask(self.ct).float(), 20 * per_mm) > 0.9
+        organs = is_deep & (smooth(self.bone, 6 * per_mm) < 0.15)
+        return self.warped(smooth(organs.float(), 10 * per_mm)[None], Alignment(matrix))[0][0]
+
     def similarity(self, alignment: Alignment, emphasis: float = 0.0) -> float:
         """Correlation of the images' structure, lowered by the root of the share of the field that the CT misses."""
         fixed, moving, importance = self.details(alignment, emphasis)
@@ -93,6 +111,7 @@ def pyramid(cbct: Volume, field: Volume, planning_ct: Volume) -> list[Level]:
     weight = field.with_data(shrunk(field.data > 0, (*np.round(_RIM_MM / field.grid.spacing_mm[:2]), 0)))
     weighted = cbct.with_data(cbct.data.clamp(AIR_HU, _BRIGHTEST_HU) * weight.data)
     ct = planning_ct.with_data(planning_ct.data.clamp(AIR_HU, _BRIGHTEST_HU))
+    cbct_voxel_mm = float(np.cbrt(cbct.grid.spacing_mm.prod()))
     levels: list[Level] = []
     for voxel_mm in reversed(LEVELS_MM):
         grid = coarsened(weight.grid, voxel_mm)
@@ -100,7 +119,8 @@ def pyramid(cbct: Volume, field: Volume, planning_ct: Volume) -> list[Level]:
         ct = resample(ct, coarsened(ct.grid, voxel_mm))
         blurred = local_mean(weighted.data / weight.data.clamp(min=1e-3), weight.data, 0.6)
         bone = reduced(levels[-1].bone, ct.grid.shape) if levels else grown(ct.data > _BONE_HU).float()
-        levels.append(Level(Volume(blurred, grid), weight.data > 0.6, ct.with_data(smooth(ct.data, 0.5)), bone))
+        smoothed = ct.with_data(smooth(ct.data, 0.5))
+        levels.append(Level(Volume(blurred, grid), weight.data > 0.6, smoothed, bone, cbct_voxel_mm))
     return levels[::-1]
 
 

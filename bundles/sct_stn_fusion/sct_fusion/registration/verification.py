@@ -1,8 +1,8 @@
 """Whether a registration can be trusted.
 
 A deformation can make any two patients look roughly alike. It cannot give them the same fine detail of bone, and it
-has to bend the bones to try. Noise and a change of posture lower the match too, but then the rigid pose alone already
-explains most of it.
+has to bend the bones to try, and much tissue still differs. Noise and a change of posture lower the match too, but then
+the rigid pose alone already explains most of it.
 """
 
 import torch
@@ -19,19 +19,21 @@ _LEAST_RIGID_CORRELATION = 0.12
 _LEAST_RIGID_SHARE = 0.45  # of the correlation after deformation
 _MOST_BONE_SHIFT_MM = 15.0
 _SCORE_PER_MM = 0.01
+_USUAL_AGREEMENT, _LEAST_AGREEMENT = 0.78, 0.7
 _LEAST_OVERLAP = 0.1
 _LEAST_BONE_ML = 15.0
 
 
-def verify(level: Level, alignment: Alignment) -> Check:
-    """The check of a registration, judged at the finest `level`. One that has failed is an `InputError`."""
+def verify(levels: list[Level], alignment: Alignment) -> Check:
+    """The check of a registration. One that has failed is an `InputError`."""
+    level, agreement = levels[-1], _agreement(levels[1], alignment)
     correlation, bone = _bone_correlation(level, alignment)
     strain, shift_mm = _bending(alignment, bone)
-    score = correlation - strain - _SCORE_PER_MM * shift_mm
+    score = correlation - strain - _SCORE_PER_MM * shift_mm - 2 * max(_USUAL_AGREEMENT - agreement, 0)
     if not score >= _FAIR_SCORE:
         rigid = _bone_correlation(level, Alignment(alignment.matrix))[0]
         needed = max(_LEAST_RIGID_CORRELATION, _LEAST_RIGID_SHARE * correlation)
-        if not (rigid >= needed and shift_mm <= _MOST_BONE_SHIFT_MM):
+        if not (rigid >= needed and shift_mm <= _MOST_BONE_SHIFT_MM and agreement >= _LEAST_AGREEMENT):
             raise InputError(
                 f"The planning CT does not match the CBCT: no pose fits their bones (score {score:.2f}). "
                 "Check that both show the same part of the same patient, in the same orientation."
@@ -39,6 +41,13 @@ def verify(level: Level, alignment: Alignment) -> Check:
     message = f"The registered images' bones match with a score of {score:.2f}."
     advice = "" if score >= _GOOD_SCORE else " That is low: inspect the overlays and confirm the patient."
     return Check("registration", not advice, message + advice, score)
+
+
+def _agreement(level: Level, alignment: Alignment) -> float:
+    """The share of either image's tissue that is alike in the other, on a `level` too coarse to show streaks."""
+    (ct,), shared = level.warped(level.ct.data[None], alignment)
+    tissue = shared & (torch.maximum(ct, level.cbct.data) > -500)
+    return float((level.unchanged(alignment) * tissue).sum() / tissue.sum().clamp(min=1))
 
 
 def _bone_correlation(level: Level, alignment: Alignment) -> tuple[float, torch.Tensor]:
