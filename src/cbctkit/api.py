@@ -48,11 +48,13 @@ def synthesize(
     *,
     method: str = "learned",
     affine: bool = False,
+    stiffness: float = 1.0,
     weights: str | Path | None = None,
     device: str | torch.device | None = None,
 ) -> Synthesis:
     """The CBCT's anatomy in HU, on its lattice. Methods: learned, corrected-cbct, deformed-ct."""
-    return SynthesisJob(method=method, affine=affine, weights=weights, device=device).compute(cbct, planning_ct)
+    job = SynthesisJob(method=method, affine=affine, stiffness=stiffness, weights=weights, device=device)
+    return job.compute(cbct, planning_ct)
 
 
 def pack(output_dir: str | Path, *, overwrite: bool = False) -> list[Path]:

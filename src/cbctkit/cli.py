@@ -79,6 +79,7 @@ def synthesize(
     out: Out = Path("output/synthesize"),
     method: Annotated[str, Option(help="learned, corrected-cbct or deformed-ct.")] = "learned",
     affine: Annotated[bool, Option("--affine", help="Let the registration scale and shear.")] = False,
+    stiffness: Annotated[float, Option(help="Below 1 the deformation follows organs further, and artefacts.")] = 1.0,
     structures: Annotated[Path | None, Option(help="An RTSTRUCT, if it does not lie with the planning CT.")] = None,
     cbct_series: Annotated[str | None, Option(help="Which of several DICOM series is the CBCT.")] = None,
     planning_ct_series: Annotated[str | None, Option(help="Which of several is the planning CT.")] = None,
@@ -94,6 +95,7 @@ def synthesize(
     job = SynthesisJob(
         method=method,
         affine=affine,
+        stiffness=stiffness,
         cbct_series=cbct_series,
         planning_ct_series=planning_ct_series,
         weights=weights,

@@ -35,6 +35,8 @@ def test_the_runner_and_the_command_give_the_same_volume(cbctkit, scan_case, tmp
     ("config", "options", "cause"),
     [
         ("train", {"run_id": "train"}, "Unknown run id 'train'"),
+        ("train", {"init_id": "more_cts"}, "Unexpected argument 'more_cts'"),
+        ("inference", {"run_id": "inference", "init_id": "a.nii"}, "Unexpected argument 'a.nii'"),
         ("train", {"epoch": 1}, "Did you mean --epochs"),
         ("train", {"resume": "no"}, "True or False"),
         ("train", {"learning_rate": "fast"}, "takes a number"),

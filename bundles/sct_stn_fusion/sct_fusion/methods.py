@@ -59,8 +59,8 @@ def synthesize(
     An `alignment` from CBCT points to planning CT points, such as an earlier result's, is used as it is, unchecked.
     """
     _require_inputs(planning_ct, method, network)
-    if not 0.01 <= stiffness <= 100:
-        raise InputError(f"The stiffness must be between 0.01 and 100, but is {stiffness}. The default is 1.")
+    if not (isinstance(stiffness, int | float) and 0.01 <= stiffness <= 100):
+        raise InputError(f"The stiffness must be between 0.01 and 100, but is {stiffness!r}. The default is 1.")
     timings: dict[str, float] = {}
     checks: list[Check] = []
     with timed(timings, "field of view"):

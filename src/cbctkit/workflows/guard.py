@@ -20,12 +20,15 @@ def check_command(job: str, seed: int | None = None) -> None:
     """The `initialize` step of a config whose run id is `job`. `seed` fixes a new network's weights.
 
     MONAI tells a config neither its run id nor which options were overridden, so they are read from the callers.
+    A stray argument replaces the id `initialize`, so `run` refers to that step too.
     """
     if getattr(sys.modules["__main__"], "__package__", None) == "monai.bundle":  # not in the user's own program
         sys.excepthook = _report_in_one_line
     callers = {caller.function: caller.frame.f_locals for caller in reversed(inspect.stack(0))}
     workflow = callers.get("_run_expr", {}).get("self")
     if isinstance(workflow, ConfigWorkflow):
+        for stray in {workflow.init_id, workflow.final_id} - {"initialize", "finalize"}:
+            raise InputError(f"Unexpected argument {stray!r}. Each value needs an option, such as --output_dir VALUE.")
         require_choice("run id", workflow.run_id, (job, "run"))
         _check_library(workflow.parser.get("_meta_#version", cbctkit.__version__))
         if "create_workflow" in callers:

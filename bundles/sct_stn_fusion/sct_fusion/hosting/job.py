@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from cbctkit.checks import Check
 from cbctkit.errors import InputError
@@ -21,10 +22,12 @@ _FINEST_FIELD_MM = 4.0  # the deformation is smooth, and on a clinical lattice i
 class SynthesisJob(Job):
     """`run(output_dir, cbct=, planning_ct=, structures=)` takes paths; only the CBCT is required.
 
-    With `affine` the registration may scale and shear. The two series options pick one of several DICOM series.
+    With `affine` the registration may scale and shear, and with a `stiffness` below 1 it follows organs further.
+    The two series options pick one of several DICOM series.
     """
 
     affine: bool = False
+    stiffness: float = 1.0
     cbct_series: str | int | None = None
     planning_ct_series: str | int | None = None
 
@@ -38,8 +41,8 @@ class SynthesisJob(Job):
     def compute(self, cbct: Volume, planning_ct: Volume | None) -> Synthesis:
         device = self.selected_device
         planning_ct = planning_ct and planning_ct.to(device)
-        network = self.trained_network
-        return synthesize(cbct.to(device), planning_ct, method=self.method, network=network, affine=self.affine)
+        options: dict[str, Any] = {"method": self.method, "affine": self.affine, "stiffness": self.stiffness}
+        return synthesize(cbct.to(device), planning_ct, network=self.trained_network, **options)
 
     def _produce(self, files: Files, folder: Path) -> Summary:
         timings: dict[str, float] = {}

@@ -17,9 +17,9 @@ from sct_fusion.methods import synthesize
 class ReadPaird(MapTransform):
     """Makes "image" the CBCT, with the planning CT and the options in its metadata. Inputs are paths or tensors."""
 
-    def __init__(self, method: str = "learned", affine: bool = False) -> None:
+    def __init__(self, method: str = "learned", affine: bool = False, stiffness: float = 1.0) -> None:
         super().__init__("image")
-        self.defaults = {"method": method, "affine": affine}
+        self.defaults = {"method": method, "affine": affine, "stiffness": stiffness}
 
     def __call__(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
         source = companion(data, "planning_ct")
