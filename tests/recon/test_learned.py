@@ -86,7 +86,7 @@ def test_correction_approaches_the_wiener_solution():
     data = matrix @ torch.randn(125) + torch.randn(len(matrix))
     expected = matrix.T @ torch.linalg.solve(matrix @ matrix.T + 4 * torch.eye(len(matrix)), data)
     problem = Problem(grid, trajectory, data.reshape(trajectory.shape), torch.full(trajectory.shape, 8.0))
-    found = Wiener(problem)(problem.zeros(), torch.ones(grid.shape), problem.variance).flatten()
+    found = Wiener(problem)(problem.zeros(), torch.ones(grid.shape), problem.variance, sweeps=3).flatten()
     assert (found - expected).norm() < 0.15 * expected.norm()
 
 

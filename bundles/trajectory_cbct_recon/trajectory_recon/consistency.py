@@ -1,5 +1,7 @@
 """The step that makes an estimate agree with the measurements, most where the estimate is least certain."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 
@@ -7,31 +9,45 @@ from cbctkit.solvers.problem import Problem
 
 _NOISE_SHARE = 0.5  # the measured variance includes fine detail of the object
 _MOST_SURPRISE = 3.0  # standard deviations; a ray that no volume can explain must not pull harder
-_TRUST = 0.7  # the exponent on the uncertainty; below 1 it hedges against an overconfident network
+_TRUST = 0.85  # the exponent on the uncertainty; below 1 it hedges against an overconfident network
+
+
+@dataclass(frozen=True, eq=False)
+class _Direction:
+    """What a unit step in one subset's part of p takes from the estimate, and adds to that subset's `denoised` data."""
+
+    change: torch.Tensor
+    noise_change: torch.Tensor
+    denoised: torch.Tensor
+    curvature: torch.Tensor
+
+    def follow(self, estimate: torch.Tensor, step: torch.Tensor) -> None:
+        estimate.addcmul_(self.change, -step)
+        self.denoised.addcmul_(self.noise_change, step)
 
 
 class Wiener:
     """Finds the likeliest error of an estimate, given the data, if its voxels err independently.
 
     With prior variances P and noise variances N that is P Aᵀ p, where (A P Aᵀ + N) p = y - A·estimate. It is
-    approached a few views at a time, each with an exact line search, so that no step size needs tuning and no orbit
-    can make it diverge.
+    approached a few views at a time, by an exact search in the plane of their direction and the one before. So no step
+    size needs tuning, and no orbit can make it diverge.
     """
 
     def __init__(self, problem: Problem) -> None:
-        views = len(problem.data)
-        self.data = problem.data
-        self.sweeps = (3 if views <= 40 else 2 if views <= 128 else 1) * (2 if problem.arc_rad < np.pi else 1)
-        self.subsets = problem.small_subsets
-        self.overlap = views / len(self.subsets) / float(np.prod(problem.gantry.pixel_mm))
+        self.data, self.subsets = problem.data, problem.small_subsets
+        self.overlap = len(self.data) / len(self.subsets) / float(np.prod(problem.gantry.pixel_mm))
 
-    def __call__(self, estimate: torch.Tensor, uncertainty: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, estimate: torch.Tensor, uncertainty: torch.Tensor, variance: torch.Tensor, sweeps: int
+    ) -> torch.Tensor:
         """`estimate`, corrected in place. Its voxels err by `uncertainty`, and the rays' noise has `variance`."""
         prior = uncertainty.log().mul_(2 * _TRUST).exp_().mul_(uncertainty.square().mean() ** (1 - _TRUST))
-        random = np.random.default_rng(0)
+        order = np.random.default_rng(0).permutation(len(self.subsets))
         visited: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        for sweep in range(self.sweeps):
-            for index in random.permutation(len(self.subsets)):
+        last = None
+        for sweep in range(sweeps):
+            for index in order:
                 views, projector = self.subsets[index]
                 noise = _NOISE_SHARE * variance[views].float()
                 scale, denoised = visited.pop(index, None) or (
@@ -40,14 +56,19 @@ class Wiener:
                 )
                 surprise = projector(estimate).sub_(denoised).mul_(scale).clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)
                 direction = surprise * scale
-                pull = projector.adjoint(direction)
-                change, noise_change = pull * prior, noise.mul_(direction)
-                curvature = _dot(pull, change) + _dot(direction, noise_change)
-                step = _dot(surprise, surprise) / curvature.clamp(min=1e-30)
-                estimate.addcmul_(change, -step)
-                del pull, change  # at 512³, each holds half a gigabyte
-                if sweep + 1 < self.sweeps:
-                    visited[index] = scale, denoised.addcmul_(noise_change, step)
+                pull, noise_change = projector.adjoint(direction), noise.mul_(direction)
+                coupling = _dot(pull, last.change) if last else pull.new_zeros(())
+                change = pull * prior
+                curvature = (_dot(pull, change) + _dot(direction, noise_change)).clamp(min=1e-30)
+                repeated = coupling / last.curvature if last else coupling
+                step = _dot(surprise, surprise) / (curvature - repeated * coupling).clamp(min=0.1 * curvature)
+                if last:
+                    last.follow(estimate, -repeated * step)
+                last = _Direction(change, noise_change, denoised, curvature)
+                last.follow(estimate, step)
+                del pull  # at 512³, it holds half a gigabyte
+                if sweep + 1 < sweeps:
+                    visited[index] = scale, denoised
         return estimate
 
 

@@ -1,7 +1,6 @@
 """The default method: a short TV start, then stages of data consistency and refinement."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -27,16 +26,18 @@ from trajectory_recon.tiling import tiles
 
 _LARGEST_STEP = 5.0  # that the U-Net sees; at dense metal, its gates would grow with the steps that they multiply
 _MIRRORS = ((), (2, 3, 4), (2,), (3, 4))  # in turn, so that the stages average their errors
+_SETTLED_MOVEMENT = 0.21
 _BYTES_PER_VOXEL = 400  # of one pass through the refiner, in float32
 
 
 class UnrolledNetwork(nn.Module):
     """Each stage corrects the estimate from the data, then one shared U-Net refines it and says how sure it is.
 
-    The next correction goes where the network was unsure. `memory_gb` bounds the U-Net's memory, by tiling.
+    The next correction goes where the network was unsure. It stops once the estimate has settled, or after `stages`.
+    `memory_gb` bounds the U-Net's memory, by tiling.
     """
 
-    def __init__(self, stages: int = 5, memory_gb: float = 3.0) -> None:
+    def __init__(self, stages: int = 8, memory_gb: float = 3.0) -> None:
         super().__init__()
         self.stages, self.memory_gb = stages, memory_gb
         self.refiner = Refiner(FEATURES, STEPS + 2)
@@ -64,6 +65,8 @@ class UnrolledNetwork(nn.Module):
         is_dense = len(scan) >= max(max(setup.problem.grid.shape[:2]), 128)  # such scans settle early
         for _ in track(range(min(self.stages, 3) if is_dense else self.stages), "Refining"):
             state = self.advance(examine(state))
+            if state.is_settled:
+                break
         return setup.volume(state.estimate)
 
     @torch.no_grad()
@@ -77,4 +80,6 @@ class UnrolledNetwork(nn.Module):
             uncertainty[place] = log_uncertainty[kept]
         uncertainty.clamp_(math.log(LEAST_UNCERTAINTY), math.log(MOST_UNCERTAINTY)).exp_()
         change = torch.sub(estimate.clamp_(min=0), state.estimate, out=torch.empty_like(state.last_change))
-        return replace(state, estimate=estimate, uncertainty=uncertainty, last_change=change, stage=state.stage + 1)
+        movement = float(change.float().norm() / uncertainty.norm())
+        is_settled = not _SETTLED_MOVEMENT < movement < state.movement
+        return State(estimate, uncertainty, state.start, change, state.stage + 1, movement, is_settled)

@@ -29,6 +29,8 @@ class State:
     start: torch.Tensor  # the TV estimate that the stages began with
     last_change: torch.Tensor
     stage: int = 0
+    movement: float = np.inf  # the size of the last change, over that of the uncertainty
+    is_settled: bool = False
 
     @classmethod
     def first(cls, problem: Problem) -> "State":
@@ -84,14 +86,17 @@ class Examiner:
     """Holds estimates against the data of `problem`."""
 
     def __init__(self, problem: Problem) -> None:
-        self.wiener, self.feedback = Wiener(problem), Feedback(problem)
+        self.wiener, self.feedback, views = Wiener(problem), Feedback(problem), len(problem.data)
+        self.most_sweeps = 3 if views <= 40 else 2 if views <= 128 else 1
+        self.effort = 2 if problem.arc_rad < np.pi else 1
         # The projector blurs more than a pixel does. Uncorrected, every edge would ring.
         pixel_voxels = problem.gantry.pixel_mm[[1, 1, 0]] / problem.grid.spacing_mm
         self.sharpening = np.maximum(_VOXEL_BLUR - pixel_voxels**2 / 12, 0) / 2
 
     def __call__(self, state: State) -> Evidence:
         sharpened = state.estimate - second_difference(state.estimate, self.sharpening)
-        corrected = self.wiener(sharpened.clone(), state.uncertainty, self.feedback.variance)
+        sweeps = self.effort * min(state.stage + 1, self.most_sweeps)  # a rough uncertainty does not repay many
+        corrected = self.wiener(sharpened.clone(), state.uncertainty, self.feedback.variance, sweeps)
         correction = torch.sub(corrected, sharpened, out=sharpened)
         return Evidence(state, correction, self.feedback(corrected), self.feedback.maps)
 

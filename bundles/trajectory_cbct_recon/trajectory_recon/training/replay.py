@@ -23,6 +23,7 @@ from trajectory_recon.stages import LEAST_UNCERTAINTY, Examiner, State
 from trajectory_recon.training.scenes import Scene
 
 _UNCERTAINTY_WEIGHT = 0.3
+_DENSE = 3.0  # times the typical attenuation
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Replay:
         self,
         steps_per_scan: int = 32,
         memories: int = 300,
-        patches: int = 4,
-        patch_width: int = 36,
+        patches: int = 3,
+        patch_width: int = 48,
         patch_height: int = 24,
     ) -> None:
         self.steps_per_scan, self.patches = steps_per_scan, patches
@@ -91,11 +92,13 @@ class Replay:
 @torch.no_grad()
 def _rollout(network: UnrolledNetwork, scene: Scene) -> Iterator[_Memory]:
     scan, truth = scene.simulate(next(network.parameters()).device)
-    setup = _setup(scan, truth, np.random.default_rng(scene.seed))
+    random = np.random.default_rng(scene.seed)
+    setup = _setup(scan, truth, random)
     target = resample(truth, setup.working_grid).data / setup.typical_per_mm
     seen = coverage(scan.trajectory, setup.working_grid, most_voxels=24).data.to(target.device)
     seen = F.interpolate((seen / seen.max())[None, None], target.shape, mode="trilinear")[0, 0]
     weight = ((seen - 0.3) / 0.2).clamp(0.02, 1)  # what few views see counts little
+    weight /= (target / _DENSE).clamp(min=1).square()  # in metal, the relative error counts
     state, examine = State.first(setup.problem), Examiner(setup.problem)
     for _ in range(network.stages):
         evidence = examine(state)
@@ -103,6 +106,8 @@ def _rollout(network: UnrolledNetwork, scene: Scene) -> Iterator[_Memory]:
         state = network.advance(evidence)
         error = (weight * (state.estimate - target).square()).mean().sqrt()
         yield _Memory(values, error.clamp(min=0.006))
+        if state.is_settled and random.random() < 0.7:  # some go on, so that further stages do no harm
+            return
 
 
 def _setup(scan: Scan, truth: Volume, random: np.random.Generator) -> Setup:

@@ -19,6 +19,7 @@ _ORBITS = [name for name in ORBITS if name not in HELD_OUT_ORBITS] + [
     "circle",
     "circle",
     "limited-arc",
+    "limited-arc",
     "wobble",
     "helix",
 ]
@@ -86,7 +87,7 @@ def _with_detector_flaws(scan: Scan, random: np.random.Generator) -> Scan:
 
 def _trajectory(grid: Grid, views: int, random: np.random.Generator) -> Trajectory:
     name = str(random.choice(_ORBITS))
-    field = random.uniform(0.55, 0.95) if random.random() < 0.12 else random.uniform(0.98, 1.2)
+    field = random.uniform(0.55, 0.95) if random.random() < 0.14 else random.uniform(0.98, 1.2)
     scanner = fitted_scanner(
         grid,
         field=0.62 * field if name == "offset-detector" else field,

@@ -77,11 +77,14 @@ def _with_spots(density: torch.Tensor, random: np.random.Generator) -> torch.Ten
     metal_spots = random.integers(1, 9) if random.random() < 0.2 else 0
     for spot in range(metal_spots + random.integers(40)):
         radii = log_uniform(random, 2, 7) * random.uniform(0.8, 1.2, 3)
-        corner = [random.integers(max(count - 18, 1)) for count in density.shape]
-        box = density[tuple(slice(first, first + 18) for first in corner)]
+        if spot < metal_spots and random.random() < 0.4:  # a rod or a plate
+            radii[random.integers(3, size=2)] = random.uniform(7, 16, 2)
+        sides = np.ceil(2 * radii + 2).astype(int)
+        corner = random.integers(np.maximum(density.shape - sides, 1))
+        box = density[tuple(map(slice, corner, corner + sides))]
         ball = inside(ellipsoid_depth(Grid.centered(box.shape, 1).points(box.device).movedim(-1, 0), 0, radii), 1)
         faint = random.choice([-1, 1, 1]) * random.uniform(0.04, 0.25)
-        box *= 1 + ball * (log_uniform(random, 2, 40) if spot < metal_spots else faint)
+        box *= 1 + ball * (log_uniform(random, 2, 50) if spot < metal_spots else faint)
     return density
 
 
@@ -94,7 +97,7 @@ def _couch(points: torch.Tensor, grid: Grid, random: np.random.Generator) -> tor
         distance_mm = (torch.hypot(across, along - lowest_mm + radius_mm) - radius_mm).abs()
         sheet = torch.exp(-((distance_mm / max(log_uniform(random, 1.2, 3.5), 0.7 * grid.spacing_mm[0])) ** 2))
         ends = inside(grid.size_mm[0] * random.uniform(0.25, 0.55) - across.abs(), 3.0)
-        density += log_uniform(random, 0.25, 1.5) * sheet * ends * (along > 0)
+        density += log_uniform(random, 0.25, 2) * sheet * ends * (along > 0)
     return density
 
 
