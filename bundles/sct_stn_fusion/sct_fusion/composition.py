@@ -7,8 +7,8 @@ import torch
 from scipy import ndimage
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.images import AIR_HU, Volume, resample, smooth
-from sct_fusion.filters import enlarged, grown, local_mean, shrunk
+from cbctkit.images import AIR_HU, Volume, enlarged, resample, smooth
+from sct_fusion.filters import grown, local_mean, shrunk
 from sct_fusion.intensity import Correction
 from sct_fusion.preparation import WorkingPair, binning, box_round
 from sct_fusion.tissues import body_mask

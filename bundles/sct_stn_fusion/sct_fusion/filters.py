@@ -1,13 +1,9 @@
 """Neighbourhood operations on tensors (..., i, j, k)."""
 
-from collections.abc import Sequence
-from functools import partial
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from cbctkit.geometry.separable import AxisMap, along_axes
 from cbctkit.images import smooth
 
 
@@ -39,16 +35,6 @@ def spanned(mask: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
         before = mask.cumsum(axis, dtype=torch.int16)
         between = between | ((before > 0) & (before < before.narrow(axis, -1, 1)))
     return between
-
-
-def enlarged(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Trilinear interpolation to a finer division of the same box."""
-    return along_axes(list(map(AxisMap.dividing, data.shape[-3:], shape)), data)
-
-
-def reduced(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Tent-weighted means on a coarser division of the same box: the normalised transpose of `enlarged`."""
-    return along_axes(list(map(partial(AxisMap.dividing, averaging=True), shape, data.shape[-3:])), data)
 
 
 def quantile(values: torch.Tensor, share: float) -> float:

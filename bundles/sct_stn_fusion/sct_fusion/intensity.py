@@ -7,8 +7,8 @@ import torch
 
 from cbctkit.errors import InputError
 from cbctkit.geometry import Grid
-from cbctkit.images import AIR_HU, Volume, smooth
-from sct_fusion.filters import enlarged, quantile, reduced, shrunk
+from cbctkit.images import AIR_HU, Volume, enlarged, reduced, smooth
+from sct_fusion.filters import quantile, shrunk
 
 _CELL_MM = 6.0
 _RIM_LAYER_MM = 5.0

@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 from cbctkit.checks import Check
 from cbctkit.geometry import Alignment
-from cbctkit.images import Volume, resample, smooth
-from sct_fusion.filters import enlarged, quantile, shrunk
+from cbctkit.images import Volume, enlarged, resample, smooth
+from sct_fusion.filters import quantile, shrunk
 from sct_fusion.preparation import WorkingPair
 from sct_fusion.registration import jacobian
 from sct_fusion.tissues import CLASSES_HU, body_mask

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from cbctkit.images import enlarged, reduced
+from cbctkit.projection import Projector
 from cbctkit.solvers.problem import Problem
 
 _NOISE_SHARE = 0.5  # the measured variance includes fine detail of the object
@@ -36,6 +38,9 @@ class Wiener:
 
     def __init__(self, problem: Problem) -> None:
         self.data, self.subsets = problem.data, problem.small_subsets
+        self.coarse_grid = problem.coarse_grid
+        coarse_detector = problem.trajectory.resized(np.ceil(np.divide(self.data.shape[1:], 2)))
+        self.coarse_projectors = [Projector(self.coarse_grid, coarse_detector[views]) for views, _ in self.subsets]
         self.overlap = len(self.data) / len(self.subsets) / float(np.prod(problem.gantry.pixel_mm))
 
     def __call__(
@@ -43,6 +48,7 @@ class Wiener:
     ) -> torch.Tensor:
         """`estimate`, corrected in place. Its voxels err by `uncertainty`, and the rays' noise has `variance`."""
         prior = uncertainty.log().mul_(2 * _TRUST).exp_().mul_(uncertainty.square().mean() ** (1 - _TRUST))
+        coarse_prior = reduced(prior, self.coarse_grid.shape).mul_(self.overlap)  # it only scales the rays
         order = np.random.default_rng(0).permutation(len(self.subsets))
         visited: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         last = None
@@ -50,10 +56,11 @@ class Wiener:
             for index in order:
                 views, projector = self.subsets[index]
                 noise = _NOISE_SHARE * variance[views].float()
-                scale, denoised = visited.pop(index, None) or (
-                    projector(prior).clamp_(min=0).mul_(self.overlap).add_(noise).rsqrt_(),
-                    self.data[views].clone(),
-                )
+                if index in visited:
+                    scale, denoised = visited.pop(index)
+                else:
+                    spread = enlarged(self.coarse_projectors[index](coarse_prior), noise.shape).clamp_(min=0)
+                    scale, denoised = spread.add_(noise).rsqrt_(), self.data[views].clone()
                 surprise = projector(estimate).sub_(denoised).mul_(scale).clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)
                 direction = surprise * scale
                 pull, noise_change = projector.adjoint(direction), noise.mul_(direction)

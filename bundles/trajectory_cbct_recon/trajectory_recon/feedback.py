@@ -2,9 +2,8 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
-from cbctkit.images import smooth
+from cbctkit.images import enlarged, smooth
 from cbctkit.projection import Projector
 from cbctkit.solvers.fdk import ramp_spectrum
 from cbctkit.solvers.problem import Problem
@@ -34,10 +33,7 @@ class Feedback:
         level_off = (1 + (frequency * arc * width / (_MOST_GAIN * len(problem.data))) ** 2).rsqrt()
         antialias = torch.exp(-(np.pi**2) / 3 * max(1 - pixel**2, 0) * frequency**2)
         self.response = (ramp_spectrum(self.length, "ramp") / pixel * level_off * antialias).to(problem.data)
-        fields = [
-            F.interpolate(field[None, None], problem.grid.shape, mode="trilinear")[0, 0].half()
-            for field in self._fields()
-        ]
+        fields = [enlarged(field, problem.grid.shape).half() for field in self._fields()]
         self.gain, self.maps = fields[0], torch.stack(fields[1:])
 
     def __call__(self, estimate: torch.Tensor) -> torch.Tensor:

@@ -81,5 +81,7 @@ class UnrolledNetwork(nn.Module):
         uncertainty.clamp_(math.log(LEAST_UNCERTAINTY), math.log(MOST_UNCERTAINTY)).exp_()
         change = torch.sub(estimate.clamp_(min=0), state.estimate, out=torch.empty_like(state.last_change))
         movement = float(change.float().norm() / uncertainty.norm())
+        if movement >= state.movement:  # it has begun to swing, as it may at dense metal
+            estimate.sub_(change, alpha=0.5).clamp_(min=0)
         is_settled = not _SETTLED_MOVEMENT < movement < state.movement
         return State(estimate, uncertainty, state.start, change, state.stage + 1, movement, is_settled)

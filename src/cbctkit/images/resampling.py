@@ -1,7 +1,9 @@
 """Smoothing, and moving volumes between grids."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +21,16 @@ def smooth(data: torch.Tensor, sigma_voxels: ArrayLike) -> torch.Tensor:
     """Gaussian blur of the last three axes, renormalised at the borders; `sigma_voxels` is one number or three."""
     axes = zip(data.shape[-3:], np.broadcast_to(sigma_voxels, 3).tolist(), strict=True)
     return along_axes([AxisMap(count, count, sigma=sigma) if sigma > 0.1 else None for count, sigma in axes], data)
+
+
+def enlarged(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Trilinear interpolation to a finer division of the same box."""
+    return along_axes(list(map(AxisMap.dividing, data.shape[-3:], shape)), data)
+
+
+def reduced(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Tent-weighted means on a coarser division of the same box: the normalised transpose of `enlarged`."""
+    return along_axes(list(map(partial(AxisMap.dividing, averaging=True), shape, data.shape[-3:])), data)
 
 
 def second_difference(data: torch.Tensor, weights: ArrayLike) -> torch.Tensor:

@@ -2,10 +2,9 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from cbctkit.geometry import Gantry, Grid, Trajectory
-from cbctkit.images import Scan, Volume
+from cbctkit.images import Scan, Volume, enlarged
 
 _MOST_DEFAULT_VOXELS = 512  # along one axis
 _CUT_LEVEL = 0.1  # an edge of the detector that reads this share of the peak cuts the object
@@ -54,7 +53,7 @@ def share_between_rows(trajectory: Trajectory, view_shares: np.ndarray, like: Vo
     step = max(len(trajectory) // 64, 1)
     seen = seen_by(trajectory[::step], coarse.points(like.data.device).reshape(-1, 3), any_column=True)
     shares = torch.tensor(np.add.reduceat(view_shares, range(0, len(trajectory), step))).to(seen)
-    return F.interpolate((shares @ seen).reshape(1, 1, *coarse.shape), like.grid.shape, mode="trilinear")[0, 0]
+    return enlarged((shares @ seen).reshape(coarse.shape), like.grid.shape)
 
 
 def edge_levels(scan: Scan) -> tuple[float, float]:

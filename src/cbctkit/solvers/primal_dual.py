@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from cbctkit.images import enlarged
 from cbctkit.progress import track
 from cbctkit.solvers.problem import Problem
 
@@ -30,7 +31,8 @@ def minimize_tv(
     """
     x = problem.zeros() if start is None else start
     if coarse_epochs and min(problem.grid.shape) >= 8:
-        x = problem.refined(minimize_tv(problem.coarser(), coarse_epochs, strength=strength, description=description))
+        x = minimize_tv(problem.coarser(), coarse_epochs, strength=strength, description=description)
+        x = enlarged(x, problem.grid.shape)
     subsets = problem.small_subsets
     load = problem.zeros()
     for views, projector in subsets:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from cbctkit.geometry import Gantry, Grid, Trajectory
 from cbctkit.images import Scan
@@ -73,12 +72,11 @@ class Problem:
     def zeros(self) -> torch.Tensor:
         return self.data.new_zeros(self.grid.shape)
 
+    @property
+    def coarse_grid(self) -> Grid:
+        return self.grid.resized(np.ceil(np.divide(self.grid.shape, 2)))
+
     def coarser(self) -> "Problem":
         """The same box with voxels and pixels about twice as large."""
-        grid = self.grid.resized(np.ceil(np.divide(self.grid.shape, 2)))
         bins = np.minimum(self.trajectory.detector_shape, 2).tolist()
-        return Problem.of(Scan(self.data, self.trajectory).binned(*bins), grid, 1.0)
-
-    def refined(self, coarse: torch.Tensor) -> torch.Tensor:
-        """A solution of `coarser()`, on this grid."""
-        return F.interpolate(coarse[None, None], self.grid.shape, mode="trilinear")[0, 0]
+        return Problem.of(Scan(self.data, self.trajectory).binned(*bins), self.coarse_grid, 1.0)

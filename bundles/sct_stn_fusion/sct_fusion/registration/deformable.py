@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.images import second_difference, smooth
-from sct_fusion.filters import enlarged, grown, reduced
+from cbctkit.images import enlarged, reduced, second_difference, smooth
+from sct_fusion.filters import grown
 from sct_fusion.registration.level import Level, Linearization, coarsened
 
 # For each level: spacing of the control points (mm), Gauss-Newton steps, and weight of the squared strain.

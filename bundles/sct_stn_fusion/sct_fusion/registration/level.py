@@ -11,8 +11,8 @@ import torch
 
 from cbctkit.geometry import Alignment, Grid
 from cbctkit.geometry.sampling import is_inside, sample, world_to_sampler
-from cbctkit.images import AIR_HU, Volume, resample, smooth
-from sct_fusion.filters import grown, local_mean, reduced, shrunk
+from cbctkit.images import AIR_HU, Volume, reduced, resample, smooth
+from sct_fusion.filters import grown, local_mean, shrunk
 from sct_fusion.tissues import body_mask
 
 LEVELS_MM = (14.0, 8.0, 4.0, 2.0)

@@ -10,7 +10,7 @@ import torch
 from cbctkit.checks import Check
 from cbctkit.errors import InputError
 from cbctkit.geometry import Alignment
-from sct_fusion.filters import reduced
+from cbctkit.images import reduced
 from sct_fusion.registration.level import Level, equalized, high_pass
 
 _GOOD_SCORE = 0.33

@@ -7,9 +7,9 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.images import AIR_HU, Volume, smooth
+from cbctkit.images import AIR_HU, Volume, reduced, smooth
 from cbctkit.simulation.shapes import log_uniform
-from sct_fusion.filters import grown, reduced, shrunk
+from sct_fusion.filters import grown, shrunk
 from sct_fusion.simulation.fields import random_field, random_voxel
 from sct_fusion.tissues import body_mask, lung_mask
 

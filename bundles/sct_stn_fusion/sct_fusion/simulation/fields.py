@@ -4,8 +4,7 @@ import numpy as np
 import torch
 
 from cbctkit.geometry import Grid
-from cbctkit.images import smooth
-from sct_fusion.filters import enlarged
+from cbctkit.images import enlarged, smooth
 
 
 def random_field(rng: np.random.Generator, grid: Grid, scale_mm: float, channels: int = 1) -> torch.Tensor:

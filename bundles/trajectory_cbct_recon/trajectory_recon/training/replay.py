@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cbctkit.images import Scan, Volume, resample
+from cbctkit.images import Scan, Volume, enlarged, resample
 from cbctkit.solvers import coverage
 from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup, typical_attenuation
@@ -23,7 +23,7 @@ from trajectory_recon.stages import LEAST_UNCERTAINTY, Examiner, State
 from trajectory_recon.training.scenes import Scene
 
 _UNCERTAINTY_WEIGHT = 0.3
-_DENSE = 3.0  # times the typical attenuation
+_DENSE = 12.0  # times the typical attenuation; few photons cross such metal
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ def _rollout(network: UnrolledNetwork, scene: Scene) -> Iterator[_Memory]:
     setup = _setup(scan, truth, random)
     target = resample(truth, setup.working_grid).data / setup.typical_per_mm
     seen = coverage(scan.trajectory, setup.working_grid, most_voxels=24).data.to(target.device)
-    seen = F.interpolate((seen / seen.max())[None, None], target.shape, mode="trilinear")[0, 0]
+    seen = enlarged(seen / seen.max(), target.shape)
     weight = ((seen - 0.3) / 0.2).clamp(0.02, 1)  # what few views see counts little
-    weight /= (target / _DENSE).clamp(min=1).square()  # in metal, the relative error counts
+    weight /= (target / _DENSE).clamp(min=1).square()  # beyond that, the relative error counts
     state, examine = State.first(setup.problem), Examiner(setup.problem)
     for _ in range(network.stages):
         evidence = examine(state)
