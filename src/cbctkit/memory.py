@@ -1,10 +1,12 @@
-"""Keeps freed memory at hand while a job runs.
+"""How much memory there is, and keeping what is freed at hand while a job runs.
 
 glibc returns each large array to the system, so the next one faults in page by page. On the CPU that costs a network
 as much as its arithmetic.
 """
 
 import ctypes
+import math
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,11 @@ from contextlib import contextmanager
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # glibc's names for `mallopt`
 _KEEPING = {_TRIM_THRESHOLD: 2**30, _TOP_PAD: 2**29, _MMAP_THRESHOLD: 2**25}
 _USUAL = {_TRIM_THRESHOLD: 2**26, _TOP_PAD: 2**17}  # where glibc's own tuning ends up
+
+
+def installed_bytes() -> float:
+    """The machine's memory; infinite where the system does not tell."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from cbctkit.projection import Projector
 from cbctkit.simulation import Physics, random_object, simulate, torso_phantom
 from cbctkit.solvers import tv
 from cbctkit.solvers.problem import Problem
+from cbctkit.solvers.setup import Setup
 from cbctkit.workflows import load_weights
 from cbctkit.workflows.muon import Muon
 from trajectory_recon.consistency import Wiener
@@ -121,6 +122,23 @@ def test_training_lowers_the_error_on_one_scene():
         optimizer.step()
         optimizer.zero_grad()
     assert objective(network.eval(), scene)["loss"] < before - 0.2
+
+
+def test_a_grid_that_cannot_fit_in_memory_is_refused_at_once(network):
+    trajectory = make_orbit("circle", Scanner((2000, 2000), 0.15), 2)
+    with pytest.raises(InputError, match="this machine has"):
+        network.reconstruct(Scan(torch.ones(trajectory.shape), trajectory), Grid.centered(9000, 0.1))
+
+
+def test_stages_end_when_the_estimate_has_settled(network, small, monkeypatch):
+    scan, truth = small
+    states, advance = [], network.advance
+    monkeypatch.setattr(network, "advance", lambda evidence: states.append(advance(evidence)) or states[-1])
+    settled = network.reconstruct(scan, truth.grid)
+    assert 2 < len(states) < network.stages
+    setup = Setup.of(scan, truth.grid)
+    further = setup.volume(advance(Examiner(setup.problem)(states[-1])).estimate)
+    assert psnr(further.data, truth.data) < psnr(settled.data, truth.data) + 0.3
 
 
 def test_impossible_requests_are_refused(small):
