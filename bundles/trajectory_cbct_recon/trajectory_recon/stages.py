@@ -15,7 +15,8 @@ from trajectory_recon.feedback import Feedback
 FEATURES = 16
 STEPS = 6  # the first features are possible changes, times `GAIN`; the next is the uncertainty
 GAIN = 8.0  # brings differences between estimates to about 1
-LEAST_UNCERTAINTY, MOST_UNCERTAINTY = 0.002, 20.0
+LEAST_UNCERTAINTY = 0.002
+MOST_UNCERTAINTY = 0.25  # any more, and the edges of metal would soak up every ray's misfit
 _VOXEL_BLUR = 0.2  # variance, in voxels², of a voxel's mean as the projector interpolates it
 Region = tuple[slice, ...]
 

@@ -46,9 +46,11 @@ def main() -> None:
         subprocess.run([*command, "--like", "truth.nii", "--out", "out", *passed_on], cwd=folder, check=True)
         minutes = (time.perf_counter() - start) / 60
         found, truth = (read_volume(folder / file, unit="1/mm").data for file in ("out/volume.nii.gz", "truth.nii"))
-    peak_gb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak_gb, cpu_minutes = usage.ru_maxrss * 1024 / 1e9, (usage.ru_utime + usage.ru_stime) / 60
     score = psnr(found, truth, data_range=0.06)
-    print(f"{torch.get_num_threads()} threads: {minutes:.1f} minutes, {peak_gb:.1f} GB, {score:.1f} dB")
+    print(f"{torch.get_num_threads()} threads: {minutes:.1f} minutes ({cpu_minutes:.1f} of CPU)")
+    print(f"{peak_gb:.1f} GB, {score:.1f} dB")
 
 
 if __name__ == "__main__":
