@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,31 +94,21 @@ def solvers(size: int | None) -> Iterator[Result]:
     theirs = seconds(partial(contest.solve, plain, NumberOfIterations=20), 2)
     ours = seconds(partial(network.reconstruct, contest.scan, contest.grid), 2)
     yield f"learned; {contest.label}", "RTK, 20 conjugate-gradient iterations", theirs, ours
-    contest = Contest("circle", size or 64, 32)
-    admm = partial(contest.solve, itk.RTK.ADMMTotalVariationConeBeamReconstructionFilter[_IMAGE], Beta=1000.0)
-    runs = [partial(admm, AL_iterations=10, CG_iterations=4, Alpha=alpha) for alpha in (1.0, 3.0, 10.0, 30.0)]
-    yield _tv_to_the_same_error(contest, "RTK, ADMM", runs)
-    alternating = partial(
-        contest.solve,
-        itk.RTK.RegularizedConjugateGradientConeBeamReconstructionFilter[_IMAGE],
-        PerformPositivity=True,
-        PerformTVSpatialDenoising=True,
-        TV_iterations=10,
-    )
+    yield _tv_to_the_same_error(Contest("circle", size or 64, 32))
+
+
+def _tv_to_the_same_error(contest: Contest) -> Result:
+    """RTK's best error over a few weights of its ADMM solver, and our first iteration count that matches it."""
+    admm = partial(contest.solve, itk.RTK.ADMMTotalVariationConeBeamReconstructionFilter[_IMAGE])
     runs = [
-        partial(alternating, MainLoop_iterations=10, CG_iterations=4, GammaTV=gamma) for gamma in (3e-4, 1e-3, 3e-3)
+        partial(admm, AL_iterations=10, CG_iterations=4, Alpha=alpha, Beta=1000.0) for alpha in (1.0, 3.0, 10.0, 30.0)
     ]
-    yield _tv_to_the_same_error(contest, "RTK, regularised conjugate gradients", runs)
-
-
-def _tv_to_the_same_error(contest: Contest, peer: str, runs: Sequence[Callable[[], torch.Tensor]]) -> Result:
-    """The best error of a peer's `runs` at a few weights, and our first iteration count that matches it."""
     errors = [mse(run(), contest.truth.data) for run in runs]
     best = int(np.nanargmin(errors))
     for iterations in 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64:
         ours = partial(tv, contest.scan, contest.grid, iterations=iterations)
         if mse(ours().data, contest.truth.data) <= errors[best]:
-            return f"TV to the same error; {contest.label}", peer, seconds(runs[best], 2), seconds(ours, 2)
+            return f"TV to the same error; {contest.label}", "RTK, ADMM", seconds(runs[best], 2), seconds(ours, 2)
     raise SystemExit(f"TV did not reach RTK's error of {errors[best]:.3g}.")
 
 

@@ -26,7 +26,7 @@ from trajectory_recon.tiling import tiles
 
 _LARGEST_STEP = 5.0  # that the U-Net sees; at dense metal, its gates would grow with the steps that they multiply
 _MIRRORS = ((), (2, 3, 4), (2,), (3, 4))  # in turn, so that the stages average their errors
-_SETTLED_MOVEMENT = 0.26
+_SETTLED_MOVEMENT = 0.28
 _BYTES_PER_VOXEL = 400  # of one pass through the refiner, in float32
 
 
