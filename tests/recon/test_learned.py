@@ -138,7 +138,9 @@ def test_stages_end_when_the_estimate_has_settled(network, small, monkeypatch):
     assert 2 < len(states) < network.stages
     setup = Setup.of(scan, truth.grid)
     further = setup.volume(advance(Examiner(setup.problem)(states[-1])).estimate)
-    assert psnr(further.data, truth.data) < psnr(settled.data, truth.data) + 0.3
+    start = setup.volume(states[0].start.float())
+    before, at_end, after = (psnr(each.data, truth.data) for each in (start, settled, further))
+    assert after - at_end < 0.1 * (at_end - before)
 
 
 def test_impossible_requests_are_refused(small):

@@ -39,7 +39,7 @@ class Wiener:
     def __init__(self, problem: Problem) -> None:
         self.data, self.subsets = problem.data, problem.small_subsets
         self.coarse_grid = problem.coarse_grid
-        coarse_detector = problem.trajectory.resized(np.ceil(np.divide(self.data.shape[1:], 2)))
+        coarse_detector = problem.trajectory.resized(tuple((count + 1) // 2 for count in self.data.shape[1:]))
         self.coarse_projectors = [Projector(self.coarse_grid, coarse_detector[views]) for views, _ in self.subsets]
         self.overlap = len(self.data) / len(self.subsets) / float(np.prod(problem.gantry.pixel_mm))
 
