@@ -8,6 +8,8 @@ from cbctkit.errors import InputError
 from cbctkit.geometry import Alignment, Grid
 from cbctkit.images import Volume, resample, smooth
 from cbctkit.io import read_volume
+from sct_fusion.cases import find_cases, name_of
+from sct_fusion.evaluation.trials import Trial
 from sct_fusion.filters import grown, shrunk
 from sct_fusion.preparation import working_cbct
 from sct_fusion.registration import align, deform, jacobian, pyramid, register
@@ -96,6 +98,15 @@ def test_real_rigid_result_ignores_the_planning_cts_frame(data_dir, pancreas):
     shifted = np.linalg.inv(change) @ shifted
     assert error_mm(Alignment(plain), Alignment(shifted), pancreas) < 1
     assert np.degrees(Rotation.from_matrix(plain[:3, :3].T @ shifted[:3, :3]).magnitude()) < 0.5
+
+
+def test_a_bright_rim_is_not_taken_for_a_chest_wall(data_dir):
+    """This small field cuts the abdomen, and its rim resembles the ribs 25 cm away."""
+    (case,) = (case for case in find_cases(data_dir / "ct/train") if name_of(case) == "hcc_006")
+    problem = Trial("simulated change", case, draw=1).problem()
+    working = working_cbct(problem.cbct)
+    found = align(pyramid(working.image, working.field_volume, problem.planning_ct))
+    assert error_mm(Alignment(found), Alignment(problem.start), working) < 8
 
 
 def test_another_real_patient_is_refused(data_dir, pancreas):

@@ -1,13 +1,13 @@
 """A map from points of a fixed image to points of a moving one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from cbctkit.errors import InputError
 from cbctkit.geometry.grid import Grid, checked_affine, transform_points
-from cbctkit.geometry.sampling import sample_at, sample_on
+from cbctkit.geometry.sampling import sample_at, sample_on, world_to_sampler
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,10 @@ class Alignment:
             turned = torch.tensordot(points.new_tensor(self.matrix[:3, :3]), self.displacement.to(points), 1)
             points += sample_on(turned, self.grid, grid).movedim(0, -1)
         return points
+
+    def sampler_points(self, fixed: Grid, moving: Grid, device: torch.device | str = "cpu") -> torch.Tensor:
+        """`points_of` the grid `fixed`, as `sample` takes them for an image on `moving`."""
+        return replace(self, matrix=world_to_sampler(moving) @ self.matrix).points_of(fixed, device)
 
     def inverse_points(self, points: torch.Tensor, *, iterations: int = 30) -> torch.Tensor:
         """Fixed points (..., 3) of moving points (..., 3), by damped fixed-point iteration."""

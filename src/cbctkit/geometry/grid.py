@@ -15,7 +15,7 @@ LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # ITK's, DICOM's and RTK's world t
 
 def transform_points(matrix: np.ndarray, points: torch.Tensor) -> torch.Tensor:
     """Apply a 4×4 affine to points (..., 3)."""
-    affine = torch.tensor(matrix, dtype=points.dtype, device=points.device)
+    affine = torch.tensor(matrix, dtype=points.dtype).to(points.device, non_blocking=True)
     with torch.autocast(points.device.type, enabled=False):
         moved = torch.addmm(affine[:3, 3:], affine[:3, :3], points.reshape(-1, 3).T)  # three long rows are fastest
     return moved.T.reshape(points.shape)
@@ -77,8 +77,8 @@ class Grid:
 
     def points(self, device: torch.device | str = "cpu") -> torch.Tensor:
         """World positions (i, j, k, 3) of all voxel centres, float32."""
-        affine = torch.tensor(self.voxel_to_world[:3], dtype=torch.float32, device=device)
-        i, j, k = (torch.arange(count, device=device) * affine[:, [axis]] for axis, count in enumerate(self.shape))
+        affine = torch.tensor(self.voxel_to_world[:3], dtype=torch.float32).to(device, non_blocking=True)
+        i, j, k = (torch.arange(count, device=device) * affine[:, axis, None] for axis, count in enumerate(self.shape))
         return ((i[:, :, None] + j[:, None] + affine[:, 3:, None])[..., None] + k[:, None, None]).movedim(0, -1)
 
     def index_bounds(self, points_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

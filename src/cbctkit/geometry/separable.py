@@ -38,10 +38,14 @@ class AxisMap(NamedTuple):
     def growth(self) -> float:
         return self.old / self.new if self.averaging else self.new / self.old
 
+    @property
+    def blurs(self) -> bool:
+        return self.sigma > 0.1
+
     def matrix(self) -> np.ndarray:
         index = np.arange(self.old)
         matrix = np.maximum(1 - np.abs(self.positions.clip(0, self.old - 1).round(9)[:, None] - index), 0)
-        if self.sigma > 0.1:
+        if self.blurs:
             distance = np.abs(index[:, None] - index) / self.sigma
             blur = np.exp(-0.5 * distance.clip(max=4) ** 2) * (distance < 4)
             matrix = matrix @ (blur / blur.sum(axis=1, keepdims=True))
@@ -66,7 +70,7 @@ def _blocks(axis_map: AxisMap, device: torch.device, dtype: torch.dtype) -> list
         used = np.flatnonzero(rows.any(axis=0))
         columns = slice(used[0], used[-1] + 1)
         with torch.inference_mode(False):
-            blocks.append((columns, torch.tensor(rows[:, columns], dtype=dtype, device=device)))
+            blocks.append((columns, torch.tensor(rows[:, columns], dtype=dtype).to(device, non_blocking=True)))
     return blocks
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.geometry.sampling import is_inside, sample, sample_if_parallel, world_to_sampler
+from cbctkit.geometry.sampling import is_inside, sample, sample_if_parallel
 from cbctkit.geometry.separable import AxisMap, along_axes
 from cbctkit.images.volume import AIR_HU, Volume
 
@@ -20,7 +19,8 @@ _SLAB_VOXELS = 2**21  # bounds the memory that sample positions take
 def smooth(data: torch.Tensor, sigma_voxels: ArrayLike) -> torch.Tensor:
     """Gaussian blur of the last three axes, renormalised at the borders; `sigma_voxels` is one number or three."""
     axes = zip(data.shape[-3:], np.broadcast_to(sigma_voxels, 3).tolist(), strict=True)
-    return along_axes([AxisMap(count, count, sigma=sigma) if sigma > 0.1 else None for count, sigma in axes], data)
+    maps = (AxisMap(count, count, sigma=sigma) for count, sigma in axes)
+    return along_axes([each if each.blurs else None for each in maps], data)
 
 
 def enlarged(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -64,10 +64,9 @@ def resample(
         if values is not None:
             return Volume(values[0], grid, volume.unit)
     data, result = smooth(volume.data[None], sigma_voxels), volume.data.new_empty(grid.shape)
-    to_sampler = replace(alignment, matrix=world_to_sampler(volume.grid) @ alignment.matrix)
     thickness = math.ceil(_SLAB_VOXELS / math.prod(grid.shape[1:]))
     for start in range(0, grid.shape[0], thickness):
         slab = grid.padded((-start, 0, 0), (min(start + thickness - grid.shape[0], 0), 0, 0))
-        coordinates = to_sampler.points_of(slab, data.device)
+        coordinates = alignment.sampler_points(slab, volume.grid, data.device)
         result[start : start + thickness] = torch.where(is_inside(coordinates), sample(data, coordinates)[0], fill)
     return Volume(result, grid, volume.unit)

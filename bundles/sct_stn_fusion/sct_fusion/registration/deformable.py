@@ -32,7 +32,7 @@ def deform(levels: list[Level], matrix: np.ndarray, stiffness: float = 1.0) -> A
         for step in range(steps):
             alignment = Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
             if step % 3 == 0:
-                unchanged = level.unchanged(alignment)
+                unchanged = level.unchanged(level.warped(level.ct.data[None], alignment)[0][0])
             terms = level.linearize(alignment)
             terms.weight.mul_(unchanged)
             displacement = displacement + _step(terms, displacement, controls, stiffness * strain_weight, breathing)

@@ -4,13 +4,13 @@ Both are high-pass filtered, which removes shading. Their difference is modelled
 place to place, so streaks and changed anatomy lower their own weight.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.geometry.sampling import is_inside, sample, world_to_sampler
+from cbctkit.geometry.sampling import is_inside, sample
 from cbctkit.images import AIR_HU, Volume, reduced, resample, smooth
 from sct_fusion.filters import grown, local_mean, shrunk
 from sct_fusion.tissues import body_mask
@@ -39,7 +39,8 @@ class Linearization:
 class Level:
     """`cbct` with its boolean `field` of view; `ct` and its share of `bone` nearby, both on a grid of their own.
 
-    Bone counts 1 + `emphasis` times as much as other tissue.
+    Bone counts 1 + `emphasis` times as much as other tissue. A level that `is_exact` compares only the finest detail,
+    away from both images' ends: it is less biased by blur and shading, but needs a close start.
     """
 
     cbct: Volume
@@ -47,6 +48,7 @@ class Level:
     ct: Volume
     bone: torch.Tensor
     voxel_mm: float  # of the CBCT before it was coarsened
+    is_exact: bool = False
 
     @property
     def grid(self) -> Grid:
@@ -54,15 +56,16 @@ class Level:
 
     def warped(self, image: torch.Tensor, alignment: Alignment) -> tuple[torch.Tensor, torch.Tensor]:
         """Channels (c, ...) from the CT's grid on the CBCT's, and the mask where both images exist."""
-        to_sampler = replace(alignment, matrix=world_to_sampler(self.ct.grid) @ alignment.matrix)
-        positions = to_sampler.points_of(self.grid, image.device)
+        positions = alignment.sampler_points(self.grid, self.ct.grid, image.device)
         return sample(image, positions), self.field & is_inside(positions)
 
     def details(self, alignment: Alignment, emphasis: float = 0.0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """High-pass CBCT, high-pass CT, and each voxel's importance, which is 0 unless both exist."""
         channels = torch.stack([self.ct.data, self.bone]) if emphasis else self.ct.data[None]
         warped, shared = self.warped(channels, alignment)
-        fixed, moving = high_pass(torch.stack([self.cbct.data, warped[0]]), shared)
+        if self.is_exact:
+            shared = shrunk(shared, (0, 0, 1))
+        fixed, moving = (finest if self.is_exact else high_pass)(torch.stack([self.cbct.data, warped[0]]), shared)
         return fixed, moving, shared * (1 + emphasis * warped[1]) if emphasis else shared.float()
 
     def linearize(self, alignment: Alignment, emphasis: float = 0.0) -> Linearization:
@@ -73,9 +76,9 @@ class Level:
         gradient = torch.stack(torch.gradient(moving + residual / 2, spacing=self.grid.spacing_mm.tolist()))
         return Linearization(residual, gradient, weight)
 
-    def unchanged(self, alignment: Alignment) -> torch.Tensor:
+    def unchanged(self, warped_ct: torch.Tensor) -> torch.Tensor:
         """Near 1 where the images agree but for shading, and near 0 where only one shows gas, metal or a lesion."""
-        difference = self.cbct.data - self.warped(self.ct.data[None], alignment)[0][0]
+        difference = self.cbct.data - warped_ct
         limited = difference.clamp(-1.5 * _CHANGE_HU, 1.5 * _CHANGE_HU)
         difference -= local_mean(limited, self.field.float(), _SHADING_MM / self.grid.spacing_mm)
         return 1 / (1 + smooth(difference.square(), 1.0) / _CHANGE_HU**2)
@@ -99,6 +102,11 @@ def high_pass(images: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """`images` less their local mean within `mask`; 0 outside it."""
     weight = mask.float()
     return (images - local_mean(images, weight, _DETAIL_VOXELS)) * weight
+
+
+def finest(images: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """A steeper `high_pass`, of about the same amplitude."""
+    return 2 * high_pass(high_pass(images, mask), mask)
 
 
 def equalized(detail: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Rigid and affine registration by Gauss-Newton steps."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.linalg import expm
@@ -18,7 +20,7 @@ def align(levels: list[Level], *, affine: bool = False) -> np.ndarray:
     coarsest, coarse, fine = levels[:3]
     poses = [np.eye(4), *search(coarse, turns(), count=14)]
     if affine:
-        starts = search(coarsest, stretches(), count=20)
+        starts = search(coarsest, stretches(), count=20, rough=True)
         poses += _best(coarse, [refine(coarsest, pose, affine=True, steps=30) for pose in starts], 5, 0.0)
     mild, strong = (0.0, 0.0) if affine else (_BONE_EMPHASIS / 10, _BONE_EMPHASIS)
     poses = [refine(coarse, pose, affine=affine, emphasis=mild, steps=25 if affine else 8) for pose in poses]
@@ -27,7 +29,8 @@ def align(levels: list[Level], *, affine: bool = False) -> np.ndarray:
     best = _best(fine, poses, 1, strong)
     rivals = distinct(best + search(fine, [best[0][:3, :3]], count=3), fine.grid, 3, 10.0)[1:]
     best += [refine(fine, pose, affine=affine, emphasis=strong, steps=5) for pose in rivals]
-    return refine(fine, _best(fine, best, 1, strong)[0], affine=affine, emphasis=strong, steps=40)
+    pose = refine(fine, _best(fine, best, 1, strong)[0], affine=affine, emphasis=strong, steps=40)
+    return refine(replace(fine, is_exact=True), pose, affine=True) if affine else pose
 
 
 def _best(level: Level, poses: list[np.ndarray], count: int, emphasis: float) -> list[np.ndarray]:

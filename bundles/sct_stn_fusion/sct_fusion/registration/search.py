@@ -12,11 +12,12 @@ from scipy.spatial.transform import Rotation
 from cbctkit.geometry import Grid
 from cbctkit.images import Volume, resample
 from sct_fusion.preparation import box_round, occupied
-from sct_fusion.registration.level import Level, equalized, high_pass
+from sct_fusion.registration.level import Level, equalized, finest, high_pass
 
 _PEAKS = 3  # for each shape
 _SAME_POSE_MM = 15.0
-_BONE_EMPHASIS = 20.0
+_BONE_EMPHASIS = 10.0
+_ENERGY_FLOOR = 0.3  # of the most at any shift; without it a sliver of overlap could win
 
 
 def turns() -> list[np.ndarray]:
@@ -30,16 +31,19 @@ def stretches() -> list[np.ndarray]:
     return [np.diag(factors) @ roll for factors in itertools.product((1, 0.6, 0.78, 1.3), repeat=3) for roll in rolls]
 
 
-def search(level: Level, shapes: Sequence[np.ndarray], *, count: int) -> list[np.ndarray]:
-    """Up to `count` different 4×4 maps from CBCT points to CT points, each a shift after one of `shapes` (3×3)."""
+def search(level: Level, shapes: Sequence[np.ndarray], *, count: int, rough: bool = False) -> list[np.ndarray]:
+    """Up to `count` different 4×4 maps from CBCT points to CT points, each a shift after one of `shapes` (3×3).
+
+    If even the best shape may be `rough`, broader features are matched.
+    """
     lattice = Grid.centered(1, float(level.grid.spacing_mm.max()))
     scene_grid = box_round(
         lattice, occupied(level.ct.grid, level.ct.data >= level.ct.data.max().clamp(max=-800)).corners_mm, 1
     )
-    detail = equalized(high_pass(level.ct.data, torch.ones_like(level.ct.data, dtype=torch.bool)))
+    detail = _structure(level.ct.data, torch.ones_like(level.ct.data, dtype=torch.bool), rough)
     scene = _on(scene_grid, detail, level.ct.grid)
     importance = _on(scene_grid, 1 + _BONE_EMPHASIS * level.bone, level.ct.grid)
-    template = equalized(high_pass(level.cbct.data, level.field))
+    template = _structure(level.cbct.data, level.field, rough)
     placed = [level.grid.moved(from_matvec(shape, -shape @ level.grid.center_mm)) for shape in shapes]
     reach = np.ceil(np.abs(placed[0].corners_mm).max(axis=0) / lattice.spacing_mm).astype(int)
     size = [next_fast_len(int(voxels), real=True) for voxels in scene_grid.shape + reach]
@@ -53,7 +57,7 @@ def search(level: Level, shapes: Sequence[np.ndarray], *, count: int) -> list[np
 
     def energy(in_scene: torch.Tensor, in_template: torch.Tensor) -> torch.Tensor:
         sums = correlate(torch.fft.rfftn(in_scene, size), in_template, placed[0]).clamp(min=0)
-        return sums + 0.15 * sums.max() + 1e-6
+        return sums + _ENERGY_FLOOR * sums.max() + 1e-6
 
     norm = (energy(importance * scene**2, level.field.float()) * energy(importance, template**2)).rsqrt()
     spectrum, found = torch.fft.rfftn(importance * scene, size), []
@@ -76,6 +80,11 @@ def distinct(poses: list[np.ndarray], grid: Grid, count: int, tolerance_mm: floa
         if len(kept) == count:
             break
     return kept
+
+
+def _structure(image: torch.Tensor, mask: torch.Tensor, rough: bool) -> torch.Tensor:
+    """The finest detail is safer: in broader features, a bright rim looks like a chest wall."""
+    return equalized((high_pass if rough else finest)(image, mask))
 
 
 def _on(target: Grid, data: torch.Tensor, grid: Grid) -> torch.Tensor:

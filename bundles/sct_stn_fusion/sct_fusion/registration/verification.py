@@ -11,7 +11,7 @@ from cbctkit.checks import Check
 from cbctkit.errors import InputError
 from cbctkit.geometry import Alignment
 from cbctkit.images import reduced
-from sct_fusion.registration.level import Level, equalized, high_pass
+from sct_fusion.registration.level import Level, equalized, finest
 
 _GOOD_SCORE = 0.33
 _FAIR_SCORE = 0.24
@@ -47,7 +47,7 @@ def _agreement(level: Level, alignment: Alignment) -> float:
     """The share of either image's tissue that is alike in the other, on a `level` too coarse to show streaks."""
     (ct,), shared = level.warped(level.ct.data[None], alignment)
     tissue = shared & (torch.maximum(ct, level.cbct.data) > -500)
-    return float((level.unchanged(alignment) * tissue).sum() / tissue.sum().clamp(min=1))
+    return float((level.unchanged(ct) * tissue).sum() / tissue.sum().clamp(min=1))
 
 
 def _bone_correlation(level: Level, alignment: Alignment) -> tuple[float, torch.Tensor]:
@@ -59,8 +59,7 @@ def _bone_correlation(level: Level, alignment: Alignment) -> tuple[float, torch.
     region = importance > 1.5
     if int(region.sum()) * level.grid.spacing_mm.prod() < 1000 * _LEAST_BONE_ML:
         region = shared & tissue
-    finest = 3 * high_pass(high_pass(torch.stack([fixed, moving]), shared), shared)
-    fixed, moving = equalized(finest)[:, region]
+    fixed, moving = equalized(1.5 * finest(torch.stack([fixed, moving]), shared))[:, region]
     return float(torch.cosine_similarity(fixed, moving, dim=0)), region
 
 
