@@ -51,10 +51,11 @@ def test_kernels_compile_for_an_h100(name, transpose):
     from triton.compiler import ASTSource
 
     kernel = getattr(cuda, name)
-    values = {"CHANNELS": 16 if transpose else 1, "TILE": 64 if transpose else 512}
+    values = {"CHANNELS": 16 if transpose else 1, "SHARED": 2, "ROWS": 2}
     constants = {each: values.get(each, transpose) for each in kernel.arg_names if each.isupper()}
-    pointers = dict.fromkeys(("volume", "rays", "matrices", "projections"), "*fp32") | {"view_numbers": "*i64"}
-    signature = {each: "constexpr" if each in constants else pointers.get(each, "i32") for each in kernel.arg_names}
+    kinds = dict.fromkeys(("volume", "rays", "matrices", "projections"), "*fp32") | {"view_numbers": "*i64"}
+    kinds |= dict.fromkeys(("lead_down", "lead_across"), "fp32")
+    signature = {each: "constexpr" if each in constants else kinds.get(each, "i32") for each in kernel.arg_names}
     compiled = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32))
     assert "sm_90" in compiled.asm["ptx"] and compiled.asm["cubin"]
 
