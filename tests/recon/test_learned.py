@@ -15,13 +15,14 @@ from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup
 from cbctkit.workflows import load_weights
 from cbctkit.workflows.muon import Muon
+from cbctkit.workflows.pool import Draw
 from trajectory_recon.consistency import Wiener
 from trajectory_recon.feedback import Feedback
 from trajectory_recon.methods import reconstruct
-from trajectory_recon.network import UnrolledNetwork
+from trajectory_recon.network import UnrolledNetwork, _tile_voxels
 from trajectory_recon.stages import Evidence, Examiner, State
+from trajectory_recon.tiling import tiles
 from trajectory_recon.training.replay import Replay
-from trajectory_recon.training.scenes import Scene
 
 WEIGHTS = Path(__file__).parents[2] / "bundles" / "trajectory_cbct_recon" / "models" / "model.pt"
 
@@ -69,14 +70,16 @@ def test_result_follows_the_units_of_length_and_attenuation(network, small):
 
 
 @pytest.mark.parametrize("stage", [0, 1])
-def test_tiles_leave_no_seams(network, stage):
+def test_tiles_leave_no_seams(network, stage, monkeypatch):
     torch.manual_seed(0)
     estimate, change = torch.rand(130, 70, 9), 0.1 * torch.randn(130, 70, 9)
     uncertainty = 0.01 + 0.1 * torch.rand_like(estimate)
     state = State(estimate, uncertainty, estimate.flip(0).half(), change.flip(1).half(), stage)
     evidence = Evidence(state, change, change.flip(0).half(), -torch.rand(3, *estimate.shape).half())
-    tiled = load_weights(UnrolledNetwork(memory_gb=0.02), WEIGHTS).advance(evidence).estimate
     whole = network.advance(evidence).estimate
+    monkeypatch.setenv("CBCTKIT_MEMORY_GB", "0.1")
+    tiled = network.advance(evidence).estimate
+    assert len(tiles(estimate.shape, _tile_voxels(estimate.device))) > 1
     assert (tiled - whole).abs().max() < 0.02 * (whole - estimate).abs().max()  # bfloat16 rounding
 
 
@@ -113,8 +116,8 @@ def test_a_true_volume_needs_little_correction_at_its_edges():
 def test_training_lowers_the_error_on_one_scene():
     torch.manual_seed(0)
     np.random.seed(0)
-    network, scene = UnrolledNetwork(stages=1), Scene([], seed=1, voxels=20**3)
-    objective = Replay(steps_per_scan=1000, memories=1, patches=1, patch_width=20, patch_height=20)
+    network, scene = UnrolledNetwork(stages=1), Draw([], seed=1)
+    objective = Replay(scene_voxels=20**3, batch_voxels=1, steps_per_scan=1000, patch_shapes=[(36, 36, 20)])
     optimizer = Muon(network.parameters(), lr=0.004)
     before = objective(network.eval(), scene)["loss"]
     for _ in range(60):
@@ -126,7 +129,7 @@ def test_training_lowers_the_error_on_one_scene():
 
 def test_a_grid_that_cannot_fit_in_memory_is_refused_at_once(network):
     trajectory = make_orbit("circle", Scanner((2000, 2000), 0.15), 2)
-    with pytest.raises(InputError, match="this machine has"):
+    with pytest.raises(InputError, match="does not fit in memory"):
         network.reconstruct(Scan(torch.ones(trajectory.shape), trajectory), Grid.centered(9000, 0.1))
 
 
@@ -137,7 +140,7 @@ def test_stages_end_when_the_estimate_has_settled(network, small, monkeypatch):
     settled = network.reconstruct(scan, truth.grid)
     assert 2 < len(states) < network.stages
     setup = Setup.of(scan, truth.grid)
-    further = setup.volume(advance(Examiner(setup.problem)(states[-1])).estimate)
+    further = setup.volume(advance(Examiner(setup.problem())(states[-1])).estimate)
     start = setup.volume(states[0].start.float())
     before, at_end, after = (psnr(each.data, truth.data) for each in (start, settled, further))
     assert after - at_end < 0.1 * (at_end - before)

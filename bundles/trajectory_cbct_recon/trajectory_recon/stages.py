@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 
 from cbctkit.images import second_difference
 from cbctkit.solvers.primal_dual import minimize_tv
@@ -90,9 +91,7 @@ class Examiner:
         self.wiener, self.feedback, views = Wiener(problem), Feedback(problem), len(problem.data)
         self.most_sweeps = 3 if views <= 40 else 2 if views <= 128 else 1
         self.effort = 2 if problem.arc_rad < np.pi else 1
-        # The projector blurs more than a pixel does. Uncorrected, every edge would ring.
-        pixel_voxels = problem.gantry.pixel_mm[[1, 1, 0]] / problem.grid.spacing_mm
-        self.sharpening = np.maximum(_VOXEL_BLUR - pixel_voxels**2 / 12, 0) / 2
+        self.sharpening = projector_blur(problem.gantry.pixel_mm[[1, 1, 0]] / problem.grid.spacing_mm)  # or edges ring
 
     def __call__(self, state: State) -> Evidence:
         sharpened = state.estimate - second_difference(state.estimate, self.sharpening)
@@ -100,6 +99,11 @@ class Examiner:
         corrected = self.wiener(sharpened.clone(), state.uncertainty, self.feedback.variance, sweeps)
         correction = torch.sub(corrected, sharpened, out=sharpened)
         return Evidence(state, correction, self.feedback(corrected), self.feedback.maps)
+
+
+def projector_blur(pixel_voxels: ArrayLike) -> np.ndarray:
+    """Weights for `second_difference`: how much more the projector blurs voxel means than a pixel blurs the object."""
+    return np.maximum(_VOXEL_BLUR - np.square(pixel_voxels) / 12, 0) / 2
 
 
 def _local_range(volume: torch.Tensor) -> torch.Tensor:

@@ -25,19 +25,21 @@ def mesh_object(path: str | Path, grid: Grid, seed: int, device: torch.device | 
     triangles -= (triangles.min(axis=(0, 1)) + triangles.max(axis=(0, 1))) / 2
     reach = max(np.linalg.norm(triangles[..., :2], axis=-1).max(), np.abs(triangles[..., 2]).max())
     in_voxels = triangles * (0.45 * grid.size_mm.min() / reach) / grid.spacing_mm + (np.array(grid.shape) - 1) / 2
-    return with_inner_volumes(voxelize(in_voxels, grid.shape, random).to(device), grid, random)
+    return with_inner_volumes(voxelize(in_voxels, grid.shape, random, device), grid, random)
 
 
-def voxelize(triangles: np.ndarray, shape: tuple[int, ...], random: np.random.Generator) -> torch.Tensor:
+def voxelize(
+    triangles: np.ndarray, shape: tuple[int, ...], random: np.random.Generator, device: torch.device | str = "cpu"
+) -> torch.Tensor:
     """The share of each voxel inside a surface of triangles (n, 3, 3), given in voxel coordinates.
 
     Inside means a winding number above one half (Jacobson et al.), which closes holes. A sheet that encloses
     nothing is kept, one voxel thick.
     """
-    flux = _surface_flux(triangles, shape, random)
+    flux = _surface_flux(triangles, shape, random).to(device)
     padded = [count + count // 2 for count in shape]
     axes = [*map(torch.fft.fftfreq, padded[:2]), torch.fft.rfftfreq(padded[2])]
-    frequencies = torch.stack(torch.meshgrid(*axes, indexing="ij"))
+    frequencies = torch.stack(torch.meshgrid(*(axis.to(device) for axis in axes), indexing="ij"))
     divergence = (frequencies * torch.fft.rfftn(smooth(flux, 0.6), padded, dim=(1, 2, 3))).sum(dim=0)
     spectrum = 1j * divergence / (2 * torch.pi * (frequencies**2).sum(dim=0).clamp(min=1e-12))
     winding = torch.fft.irfftn(spectrum, padded)

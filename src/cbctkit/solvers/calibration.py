@@ -51,9 +51,9 @@ def calibrate(scan: Scan) -> Calibration:
     trajectory, shifts_px, tilt_rad = scan.trajectory, np.zeros((len(scan), 2)), 0.0
     for voxel_mm in track(voxels_mm, "Calibrating"):
         with shown_by(None):
-            setup = Setup.of(Scan(scan.data, trajectory), field.with_spacing(voxel_mm))
-            shifts, tilt = _fit(setup.problem)
-        bins = np.floor_divide(trajectory.detector_shape, setup.problem.trajectory.detector_shape)
+            problem = Setup.of(Scan(scan.data, trajectory), field.with_spacing(voxel_mm)).problem()
+            shifts, tilt = _fit(problem)
+        bins = np.floor_divide(trajectory.detector_shape, problem.trajectory.detector_shape)
         shifts_px, tilt_rad = shifts_px + shifts * bins[::-1], tilt_rad + tilt
         trajectory = _adjusted(scan.trajectory, shifts_px, tilt_rad)
     return Calibration(trajectory, shifts_px, math.degrees(tilt_rad))

@@ -1,15 +1,23 @@
 """Least squares by conjugate gradients."""
 
+from functools import partial
+
+import torch
+
 from cbctkit.geometry import Grid
 from cbctkit.images import Scan, Volume
 from cbctkit.progress import track
+from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.setup import Setup
+from cbctkit.solvers.slabs import solve
 
 
 def cgls(scan: Scan, grid: Grid, *, iterations: int = 20) -> Volume:
     """Attenuation per mm. Stopping early is the only regularisation, so noisy scans want fewer iterations."""
-    setup = Setup.of(scan, grid)
-    problem = setup.problem
+    return solve(Setup.of(scan, grid), partial(_least_squares, iterations=iterations))
+
+
+def _least_squares(problem: Problem, iterations: int) -> torch.Tensor:
     x, residual = problem.zeros(), problem.zeros()
     for views, projector in problem.pieces:
         residual += projector.adjoint(problem.data[views])
@@ -21,4 +29,4 @@ def cgls(scan: Scan, grid: Grid, *, iterations: int = 20) -> Volume:
         residual.addcmul_(image, step, value=-1)
         previous, energy = energy, residual.square().sum()
         direction.mul_(energy / previous.clamp(min=1e-30)).add_(residual)
-    return setup.volume(x)
+    return x

@@ -10,25 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cbctkit.errors import InputError
 from cbctkit.geometry import Gantry, Grid
 from cbctkit.images import Scan, Volume, resample
-from cbctkit.memory import installed_bytes
 from cbctkit.projection import Projector
 from cbctkit.solvers.field import upright
 from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.survey import binned_to, survey
 
 _OBJECT_LEVEL = 0.12  # of the typical attenuation
-_LEAST_BYTES_PER_VOXEL, _LEAST_BYTES_PER_PIXEL = 36, 12
 _FINEST_VOXEL = 0.6  # in pixels at the isocentre; finer grids are interpolated
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """`problem` is solved on `working_grid` (in mm), in units of `typical_per_mm`, to fill the user's `grid`."""
+    """`scan` is solved on `working_grid` (in mm), in units of `typical_per_mm`, to fill the user's `grid`."""
 
-    problem: Problem
+    scan: Scan
     grid: Grid
     working_grid: Grid
     typical_per_mm: float
@@ -43,13 +40,15 @@ class Setup:
         if inner.spacing_mm.min() < finest_mm:
             inner = inner.with_spacing(np.maximum(inner.spacing_mm, finest_mm))
         scan = binned_to(scan, inner)
-        _require_memory(scan, inner)
         rough = survey(scan, inner)
         typical = typical_attenuation(rough)
         working, holds_object = _enlarged(inner, rough, _OBJECT_LEVEL * typical)
         if not holds_object:
             scan = _without_outside(scan, rough, working)
-        return cls(Problem.of(scan, working, typical), grid, working, typical)
+        return cls(scan, grid, working, typical)
+
+    def problem(self) -> Problem:
+        return Problem.of(self.scan, self.working_grid, self.typical_per_mm)
 
     def volume(self, x: torch.Tensor) -> Volume:
         """A solution of `problem`, as attenuation per mm on the user's grid."""
@@ -61,16 +60,6 @@ def typical_attenuation(volume: Volume) -> float:
     values = volume.data.flatten().sort().values
     mass = values.cumsum(0)
     return max(float(values[(mass < mass[-1] / 2).sum()]), 1e-12)
-
-
-def _require_memory(scan: Scan, grid: Grid) -> None:
-    """Refuses at once what the system would kill after many minutes."""
-    needed = _LEAST_BYTES_PER_VOXEL * math.prod(grid.shape) + _LEAST_BYTES_PER_PIXEL * scan.data.numel()
-    if scan.data.is_cpu and needed > installed_bytes():
-        raise InputError(
-            f"Iterating on {' × '.join(map(str, grid.shape))} voxels takes over {needed / 1e9:.0f} GB, but this "
-            f"machine has {installed_bytes() / 1e9:.0f} GB. Choose a larger --voxel-mm, or --method fdk."
-        )
 
 
 def _axis_last(grid: Grid, axis: np.ndarray) -> list[int]:

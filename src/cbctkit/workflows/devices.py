@@ -38,6 +38,15 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def fast_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def fast_precision(device: torch.device) -> torch.autocast:
+    """A context in which layers compute in `fast_dtype`."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
+
+
 def rank() -> int:
     return int(os.environ.get("RANK", 0))
 

@@ -40,6 +40,7 @@ class Trainer(monai.engines.Trainer):
 
     After each epoch the run's folder gets last.pt, best.pt (lowest validation loss) and checkpoint.pt (for `resume`).
     With `ema_decay`, validation, last.pt and best.pt use an exponential moving average of the weights.
+    `fixed_shapes` says that steps have only a few shapes, so cuDNN may time its kernels for each.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Trainer(monai.engines.Trainer):
         clip_norm: float = math.inf,
         ema_decay: float | None = None,
         amp: bool = True,
+        fixed_shapes: bool = False,
         num_workers: int = 0,
         seed: int = 0,
         weights: str | PathLike[str] | None = None,
@@ -90,7 +92,7 @@ class Trainer(monai.engines.Trainer):
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.budget = Budget(max_epochs * len(loader), max_minutes, schedule)
         self.accumulation, self.clip_norm, self.ema_decay, self.seed = accumulation, clip_norm, ema_decay, seed
-        self.bfloat16 = amp and has_bfloat16(device)
+        self.bfloat16, self.fixed_shapes = amp and has_bfloat16(device), fixed_shapes
         self.half_weights, self.resume, self.output_dir = half_weights, resume, output_dir
         self.progress, self.updates, self.best_loss = 0.0, 0, math.inf
         self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
@@ -123,6 +125,7 @@ class Trainer(monai.engines.Trainer):
         self._seed_generators(self.data_loader, self.state.epoch)
         self._epoch_scalars: list[dict[str, float]] = []
         self.network.train()
+        torch.backends.cudnn.benchmark = self.fixed_shapes
 
     def _iteration(self, engine: Any, batchdata: Any) -> dict[str, float]:
         scalars = self._loss(self.network, batchdata)
@@ -161,6 +164,7 @@ class Trainer(monai.engines.Trainer):
                 averaged.copy_(current)
 
     def _finish_epoch(self) -> None:
+        torch.backends.cudnn.benchmark = False
         means = _means(gathered(self._epoch_scalars))
         if "loss" not in means:
             raise InputError(f"The loss was never finite in epoch {self.state.epoch}. Lower --learning_rate.")

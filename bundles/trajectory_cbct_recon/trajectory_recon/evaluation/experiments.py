@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from cbctkit import solvers
 from cbctkit.geometry import Grid, make_orbit
-from cbctkit.images import WATER_PER_MM, Scan, Volume, resample
+from cbctkit.images import WATER_PER_MM, Scan, Volume, resample, second_difference
 from cbctkit.io import read_scan
 from cbctkit.metrics import mse, psnr, ssim
 from cbctkit.projection import Projector
@@ -19,6 +19,7 @@ from cbctkit.workflows.runs import Row
 from trajectory_recon.evaluation.rivals import Rivals
 from trajectory_recon.paper.protocol import MATERIAL_PER_MM, Protocol
 from trajectory_recon.sources import Source, read_ct
+from trajectory_recon.stages import projector_blur
 
 SETTINGS = {  # orbit, views, photons per pixel
     "circle": ("circle", 32, 1e5),
@@ -89,14 +90,19 @@ def objects(rivals: Rivals, *, seed: int, protocol: Protocol) -> Iterator[Row]:
 
 
 def measured(rivals: Rivals, *, folder: Path, views: int, width: int) -> Iterator[Row]:
-    """How well a volume made from a few views of a real scan predicts the views left out (RMS line integral)."""
+    """How well a volume made from a few views of a real scan predicts the views left out (RMS line integral).
+
+    Each volume is projected as it is, and also with the projector's own blur undone, as suits a volume of voxel means.
+    """
     scan = read_scan(folder / "projections.mha", folder / "geometry.xml").to(rivals.device)
     scan = scan.binned(*[max(round(scan.data.shape[2] / width), 1)] * 2)
     used = np.linspace(0, len(scan) - 1, views, endpoint=False).round().astype(int)
     unused = scan[np.setdiff1d(np.arange(len(scan) - 1), used)]  # the last view may repeat the first
     for method, volume in rivals(scan[used], solvers.default_grid(scan.trajectory)):
-        predicted = Projector(volume.grid, unused.trajectory)(volume.data)
-        yield {"method": method, "unused_views_rms": mse(predicted, unused.data) ** 0.5}
+        sharpened = volume.data - second_difference(volume.data, projector_blur(pixel_voxels=1))
+        predictions = Projector(volume.grid, unused.trajectory)(torch.stack([volume.data, sharpened]))
+        plain, unblurred = (mse(predicted, unused.data) ** 0.5 for predicted in predictions)
+        yield {"method": method, "unused_views_rms": plain, "unblurred_rms": unblurred}
 
 
 def _voxel_mm(ct: Volume, width: int) -> float:

@@ -1,7 +1,6 @@
 """Random scanners, orbits and doses: the range that one set of weights must serve."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from cbctkit.geometry import ORBITS, Grid, Trajectory, make_orbit
 from cbctkit.images import Scan, Volume, smooth
 from cbctkit.simulation import Physics, acquire, fitted_scanner, halved
 from cbctkit.simulation.shapes import log_uniform
+from cbctkit.workflows.pool import Draw
 from trajectory_recon.sources import Source, is_mesh, read_ct
 from trajectory_recon.training.subjects import patient, rotation, thing
 
@@ -23,56 +23,36 @@ _ORBITS = [name for name in ORBITS if name not in HELD_OUT_ORBITS] + [
     "wobble",
     "helix",
 ]
-_OBJECT_SHARE = 0.18
+_OBJECT_SHARE = 0.25
 _BODY_MM = 300.0
 
 
-@dataclass(frozen=True)
-class Scene:
-    """A scan that is simulated only when asked for, on the device that trains."""
-
-    sources: Sequence[Source]
-    seed: int
-    voxels: int
-
-    def simulate(self, device: torch.device) -> tuple[Scan, Volume]:
-        """The scan, and the truth in 1/mm."""
-        random = np.random.default_rng(self.seed)
-        is_dense = random.random() < 0.1
-        views = round(log_uniform(random, 100, 400) if is_dense else log_uniform(random, 14, 110))
-        fine = self._fine_volume(self.voxels // 2 if is_dense else self.voxels, random, device)
-        truth = halved(fine)
-        physics = Physics(
-            photons=None if random.random() < 0.1 else log_uniform(random, 3e3, 1e6),
-            electronic_noise=random.uniform(0, 5),
-            jitter_px=random.uniform(0, 0.15) if random.random() < 0.2 else 0.0,
-        )
-        scanned = truth if random.random() < 0.05 else fine
-        scan = acquire(scanned, _trajectory(truth.grid, views, random), physics, self.seed)
-        return _with_detector_flaws(scan, random), truth
-
-    def _fine_volume(self, voxels: int, random: np.random.Generator, device: torch.device) -> Volume:
-        meshes = [Path(str(source)) for source in self.sources if is_mesh(source)]
-        cts = [source for source in self.sources if not is_mesh(source)]
-        if cts and random.random() > _OBJECT_SHARE:
-            # Of three draws the widest body wins, since whole bodies are the harder and the commoner case.
-            drawn = [read_ct(cts[n]) for n in random.integers(len(cts), size=3)]
-            ct = max(drawn, key=lambda ct: min(ct.grid.size_mm[0], _BODY_MM))
-            return patient(ct.to(device), voxels, random)
-        return thing(meshes, voxels, random, device)
+def simulate_scene(draw: Draw, voxels: int, device: torch.device) -> tuple[Scan, Volume]:
+    """A scan of one of the sources or of a procedural object, and its truth in 1/mm on about `voxels` voxels."""
+    random = np.random.default_rng(draw.seed)
+    is_dense = random.random() < 0.1
+    views = round(log_uniform(random, 100, 400) if is_dense else log_uniform(random, 14, 110))
+    fine = _fine_volume(draw.sources, voxels, random, device)
+    truth = halved(fine)
+    physics = Physics(
+        photons=None if random.random() < 0.1 else log_uniform(random, 3e3, 1e6),
+        electronic_noise=random.uniform(0, 5),
+        jitter_px=random.uniform(0, 0.15) if random.random() < 0.2 else 0.0,
+    )
+    scanned = truth if random.random() < 0.05 else fine
+    scan = acquire(scanned, _trajectory(truth.grid, views, random), physics, draw.seed)
+    return _with_detector_flaws(scan, random), truth
 
 
-class Scenes(torch.utils.data.Dataset):
-    """`length` random scenes of about `voxels` voxels, made from the sources in `data` and from procedural objects."""
-
-    def __init__(self, data: Sequence[Source], length: int, voxels: int = 240_000) -> None:
-        self.data, self.length, self.voxels = data, length, voxels
-
-    def __len__(self) -> int:
-        return self.length if self.data else 0
-
-    def __getitem__(self, index: int) -> Scene:
-        return Scene(self.data, int(np.random.randint(2**31 - 1)), self.voxels)
+def _fine_volume(sources: Sequence[Source], voxels: int, random: np.random.Generator, device: torch.device) -> Volume:
+    meshes = [Path(str(source)) for source in sources if is_mesh(source)]
+    cts = [source for source in sources if not is_mesh(source)]
+    if cts and random.random() > _OBJECT_SHARE:
+        # Of three draws the widest body wins, since whole bodies are the harder and the commoner case.
+        drawn = [read_ct(cts[n]) for n in random.integers(len(cts), size=3)]
+        ct = max(drawn, key=lambda ct: min(ct.grid.size_mm[0], _BODY_MM))
+        return patient(ct.to(device), voxels, random)
+    return thing(meshes, voxels, random, device)
 
 
 def _with_detector_flaws(scan: Scan, random: np.random.Generator) -> Scan:

@@ -17,7 +17,7 @@ def patient(ct: Volume, voxels: int, random: np.random.Generator) -> Volume:
     """A stretch of `ct` that gives about `voxels`: turned, bent and recoloured, so that a few CTs make many."""
     size_mm = np.abs(ct.grid.voxel_to_world[:3, :3]) @ ct.grid.shape
     is_slab = random.random() < 0.2
-    width = voxels ** (1 / 3) * (random.uniform(2, 3) if is_slab else random.uniform(1.1, 1.9))
+    width = voxels ** (1 / 3) * (random.uniform(1.9, 3) if is_slab else log_uniform(random, 0.9, 1.9))
     voxel_mm = max(size_mm[0] / width * (random.uniform(0.45, 1) if random.random() < 0.2 else 1), 1.4)
     spacing_mm = voxel_mm * np.array([1, 1, log_uniform(random, 0.8, 2.4) if random.random() < 0.25 else 1])
     across = np.minimum(size_mm[:2] / voxel_mm, (width, width * random.uniform(0.75, 1))).round()
@@ -41,8 +41,8 @@ def patient(ct: Volume, voxels: int, random: np.random.Generator) -> Volume:
 
 
 def thing(meshes: Sequence[Path], voxels: int, random: np.random.Generator, device: torch.device) -> Volume:
-    """One of `meshes` or a procedural object of at most about `voxels`. Some are porous, as seeds and bones are."""
-    grid = Grid.centered(2 * round(voxels ** (1 / 3) * random.uniform(0.6, 1.1)), 0.5)
+    """One of `meshes` or a procedural object of up to twice `voxels`. Some are porous, as seeds and bones are."""
+    grid = Grid.centered(2 * round(voxels ** (1 / 3) * random.uniform(0.35, 1.25)), 0.5)
     seed = int(random.integers(2**31))
     if meshes and random.random() < 0.4:
         volume = mesh_object(meshes[seed % len(meshes)], grid, seed, device)
