@@ -56,7 +56,9 @@ def test_kernels_compile_for_an_h100(name, transpose):
     kinds = dict.fromkeys(("volume", "rays", "matrices", "projections"), "*fp32") | {"view_numbers": "*i64"}
     kinds |= dict.fromkeys(("lead_down", "lead_across"), "fp32")
     signature = {each: "constexpr" if each in constants else kinds.get(each, "i32") for each in kernel.arg_names}
-    compiled = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32))
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32), options=cuda._LAUNCH
+    )
     assert "sm_90" in compiled.asm["ptx"] and compiled.asm["cubin"]
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from cbctkit.projection.tables import drivers, lined_up
 
 _TILE_ELEMENTS = 1024  # samples × channels in one program
-_WARPS = 4
+_LAUNCH = {"num_warps": 4, "enable_fp_fusion": True}
 _SHARED = 4  # views, or slices of voxels, in one program
 _MOST_CHANNELS = 16
 _VIEWS_AT_ONCE = 64
@@ -222,7 +222,7 @@ def joseph(volumes: torch.Tensor, rays: np.ndarray, projections: torch.Tensor, *
             leads = [-1e-30 if axis < other else 0.0 for other in (down, across)]  # the earlier axis wins a tie
             trace_rays[(_tiles((len(views), rows, columns), shared, tile_rows),)](
                 bordered, table, views, stack, len(views), *volume.shape[:3], rows, columns,
-                *leads, holds_source, transpose, channels, shared, tile_rows, num_warps=_WARPS,
+                *leads, holds_source, transpose, channels, shared, tile_rows, **_LAUNCH,
             )  # fmt: skip
             if transpose:
                 volume.copy_(bordered[:, 2:-2, 2:-2])
@@ -255,7 +255,7 @@ def voxel_driven(volumes: torch.Tensor, matrices: np.ndarray, projections: torch
             bordered = _bordered(stack)
             visit_voxels[(_tiles(volume.shape[:3], shared, tile_rows),)](
                 volume, table[first:], bordered, len(stack), *volume.shape[:3], rows, columns,
-                passes_source, not transpose, channels, shared, tile_rows, num_warps=_WARPS,
+                passes_source, not transpose, channels, shared, tile_rows, **_LAUNCH,
             )  # fmt: skip
             if not transpose:
                 stack.copy_(bordered[:, 2:-2, 2:-2])
