@@ -13,6 +13,7 @@ from sct_fusion import composition
 from sct_fusion.evaluation.scores import MeasuredReference
 from sct_fusion.methods import synthesize
 from sct_fusion.network import FusionNetwork
+from sct_fusion.preparation import WorkingCbct, WorkingPair
 from sct_fusion.quality import depth_change_mm
 
 
@@ -84,11 +85,22 @@ def test_detail_finer_than_the_working_grid_survives():
 
 
 def test_tiles_give_the_same_result_as_the_whole(shipped_fusion, monkeypatch):
-    monkeypatch.setattr("sct_fusion.network.has_bfloat16", lambda device: False)
+    monkeypatch.setattr("cbctkit.workflows.devices.has_bfloat16", lambda device: False)
     images = 300 * torch.randn(5, 203, 14, 9, generator=torch.Generator().manual_seed(0))
     images[3:] = 1
     whole, tiled = shipped_fusion.predict(images), shipped_fusion.predict(images, tile_voxels=1)
     torch.testing.assert_close(tiled[0], whole[0], atol=0.05, rtol=1e-4)
+
+
+def test_a_bright_line_is_kept_as_metal_except_at_the_fields_wall():
+    grid = Grid.centered((60, 60, 8), 2)
+    radius = grid.points()[..., :2].norm(dim=-1)
+    field, rim, stent = radius < 55, (radius > 53) & (radius < 55), (radius > 8) & (radius < 10)
+    tissue, cbct = torch.zeros(grid.shape), 1500.0 * (rim | stent)
+    pair = WorkingPair(WorkingCbct(Volume(cbct, grid), field, 1, 0), tissue, field, None, cbct)
+    hu, _ = composition.with_new_metal(pair, tissue, tissue)
+    assert hu[stent].min() > 1400
+    assert hu[rim].max() == 0
 
 
 def test_an_oversized_result_is_cut_to_the_limit(monkeypatch):

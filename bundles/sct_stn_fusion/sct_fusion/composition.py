@@ -14,7 +14,7 @@ from sct_fusion.preparation import WorkingPair, binning, box_round
 from sct_fusion.tissues import body_mask
 
 MAX_VOXELS = 400_000_000  # 1.6 GB
-_DARK_RIM_MM = 22.0
+_BRIGHT_RIM_MM, _DARK_RIM_MM = 10.0, 22.0
 _TAPER = 0.6  # mm of lost tissue for each mm further from the cut
 _BODY_WALL_MM = 30.0
 _METAL_EXCESS_HU = (400.0, 700.0)  # from possibly to surely metal
@@ -37,11 +37,12 @@ def feather(pair: WorkingPair, rim_mm: float = 10.0) -> torch.Tensor:
 def with_new_metal(pair: WorkingPair, hu: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """`hu` and the CBCT's `share`, with no loss where the CBCT is far denser than the plan and than what is near.
 
-    A network may take the thin wires of a stent for streaks.
+    A network may take the thin wires of a stent for streaks. At the field's wall, such a line is truncation's rim.
     """
     surroundings = local_mean(pair.corrected, pair.cbct.field.float(), 3.0)
     excess = pair.corrected - torch.maximum(pair.ct, surroundings).clamp(min=0)
     kept = ((excess - _METAL_EXCESS_HU[0]) / np.ptp(_METAL_EXCESS_HU)).clamp(0, 1) * (hu < pair.corrected)
+    kept *= shrunk(pair.cbct.field, (*np.ceil(_BRIGHT_RIM_MM / pair.cbct.grid.spacing_mm[:2]), 0))
     return torch.lerp(hu, pair.corrected, kept), torch.maximum(share, kept)
 
 
