@@ -15,6 +15,8 @@ from cbctkit.simulation import Physics, acquire, torso_phantom
 from sct_fusion.simulation import Protocol
 
 _PATIENT = Grid.centered((181, 133, 101), 2.0)
+CLINICAL_CBCT = Grid.centered((512, 512, 200), (0.52, 0.52, 1))
+CLINICAL_CT = Grid.centered((512, 512, 100), (0.98, 0.98, 2))
 
 
 def write_scan_case(folder: Path, views: int, scanner: Scanner) -> Callable[[], object]:
@@ -24,10 +26,14 @@ def write_scan_case(folder: Path, views: int, scanner: Scanner) -> Callable[[], 
     return partial(api.reconstruct, scan)
 
 
-def write_pair_case(folder: Path, cbct_grid: Grid, ct_grid: Grid) -> Callable[[], object]:
+def make_pair(cbct_grid: Grid, ct_grid: Grid) -> dict[str, Volume]:
     today, planned = (torso_phantom(_PATIENT, day=day) for day in (1, 0))
     shaded = (0.9 * resample(today, cbct_grid).data - 100).masked_fill(~Protocol(height_mm=200).field(cbct_grid), -1000)
-    images = {"cbct": Volume(shaded, cbct_grid, "HU"), "planning_ct": resample(planned, ct_grid)}
+    return {"cbct": Volume(shaded, cbct_grid, "HU"), "planning_ct": resample(planned, ct_grid)}
+
+
+def write_pair_case(folder: Path, cbct_grid: Grid, ct_grid: Grid) -> Callable[[], object]:
+    images = make_pair(cbct_grid, ct_grid)
     for role, image in images.items():
         write_dicom(folder / role, image, None)
         write_volume(image, folder.with_name(f"{folder.name} {role}.nii.gz"))
@@ -42,11 +48,7 @@ CASES = {
         cbct_grid=Grid.centered((131, 131, 53), (2.1, 2.1, 3)),
         ct_grid=Grid.centered((171, 171, 61), (2.3, 2.3, 3)),
     ),
-    "a pair of 512 × 512 × 200": partial(
-        write_pair_case,
-        cbct_grid=Grid.centered((512, 512, 200), (0.52, 0.52, 1)),
-        ct_grid=Grid.centered((512, 512, 100), (0.98, 0.98, 2)),
-    ),
+    "a pair of 512 × 512 × 200": partial(write_pair_case, cbct_grid=CLINICAL_CBCT, ct_grid=CLINICAL_CT),
 }
 
 if __name__ == "__main__":

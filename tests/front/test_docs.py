@@ -16,7 +16,7 @@ from cbctkit.simulation import torso_phantom
 ROOT = Path(__file__).parents[2]
 SHORTENED = {
     "trajectory_cbct_recon/configs/train.json": "--epochs 1 --steps_per_epoch 1 --scene_voxels 8000",
-    "sct_stn_fusion/configs/train.json": "--epochs 1 --patches_per_epoch 1",
+    "sct_stn_fusion/configs/train.json": "--epochs 1 --steps_per_epoch 1",
     "trajectory_cbct_recon/configs/evaluate.json": "--settings saddle --width 16 --tv_strengths [1]",
 }
 pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")

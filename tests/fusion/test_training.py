@@ -12,12 +12,14 @@ from cbctkit.io import write_volume
 from cbctkit.metrics import mae
 from cbctkit.simulation import torso_phantom
 from cbctkit.workflows import load_weights
+from cbctkit.workflows.pool import Draw
 from sct_fusion.cases import find_cases, split
 from sct_fusion.evaluation import plan_trials
 from sct_fusion.evaluation.scores import Reference
 from sct_fusion.network import FusionNetwork
 from sct_fusion.simulation import Protocol, posed, simulate_pair
-from sct_fusion.training import Patches, objective
+from sct_fusion.training.examples import LAYERS
+from sct_fusion.training.objective import FusionLoss
 
 SMALL = Protocol(views=40, diameter_mm=240, height_mm=60, voxel_mm=(4, 4, 4), pixel_mm=4)
 
@@ -63,10 +65,10 @@ def test_a_clinics_pair_gives_patches_whose_truth_is_not_an_input(patient, tmp_p
     write_volume(patient.cbct, record["image"])
     write_volume(patient.planning_ct, record["label"])
     np.random.seed(0)
-    patches = Patches([record], 2, pool=1, reuse=None)
-    batch = torch.utils.data.default_collate([patches[0], patches[1]])
-    assert mae(batch["images"][:, 2], batch["truth"], batch["weight"]) > 10
-    assert objective(FusionNetwork(), batch)["loss"] > 0
+    objective = FusionLoss(patches=2, patch_shape=(48, 48, 32))
+    assert objective(FusionNetwork(), Draw([record], seed=0))["loss"] > 0
+    layer = dict(zip(LAYERS, objective.pool.examples[0].layers.float(), strict=True))
+    assert mae(layer["ct"], layer["truth"], layer["weight"]) > 10
 
 
 def test_the_bundle_trains_and_evaluates_from_another_directory(ct, fusion_bundle, tmp_path):
@@ -76,7 +78,7 @@ def test_the_bundle_trains_and_evaluates_from_another_directory(ct, fusion_bundl
 
     (tmp_path / "cts").mkdir()
     write_volume(ct, tmp_path / "cts/phantom.nii")
-    run("training", "train.json", "--output_dir", "run", "--epochs", "1", "--patches_per_epoch", "6")
+    run("training", "train.json", "--output_dir", "run", "--epochs", "1", "--steps_per_epoch", "2")
     assert load_weights(FusionNetwork(), tmp_path / "run/best.pt").head.weight.abs().max() > 0
     options = ["--output_dir", "scores", "--weights", "run/best.pt", "--draws", "1", "--alphas", "[]"]
     run("evaluation", "evaluate.json", *options)

@@ -99,6 +99,6 @@ def assert_like_the_command(inputs, tmp_path_factory):
 def short_training():
     """Options that make each bundle's training last seconds."""
     return {
-        "fusion": ["--epochs", 2, "--patches_per_epoch", 4, "--batch_size", 1, "--validation_pairs", 1],
+        "fusion": ["--epochs", 2, "--steps_per_epoch", 4, "--validation_pairs", 1],
         "recon": ["--epochs", 2, "--steps_per_epoch", 4, "--scene_voxels", 20000],
     }

@@ -52,7 +52,7 @@ def post(module_shell, bundles, inputs):
 
 def shorten_training(config_file):
     config = json.loads(config_file.read_text("utf-8"))
-    config_file.write_text(json.dumps(config | {"patches_per_epoch": 6}))
+    config_file.write_text(json.dumps(config | {"steps_per_epoch": 2}))
 
 
 def params(**entries):

@@ -1,6 +1,7 @@
 """A synthetic CT from a CBCT and, where there is one, its planning CT."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def synthesize(
     An `alignment` from CBCT points to planning CT points, such as an earlier result's, is used as it is, unchecked.
     """
     _require_inputs(planning_ct, method, network)
-    if not (isinstance(stiffness, int | float) and 0.01 <= stiffness <= 100):
+    if not (isinstance(stiffness, Real) and 0.01 <= float(stiffness) <= 100):
         raise InputError(f"The stiffness must be between 0.01 and 100, but is {stiffness!r}. The default is 1.")
     timings: dict[str, float] = {}
     checks: list[Check] = []
@@ -68,7 +69,7 @@ def synthesize(
     settings = {
         "method": method,
         "affine": affine,
-        "stiffness": stiffness,
+        "stiffness": float(stiffness),
         "working_voxel_mm": working.grid.spacing_mm.round(3).tolist(),
     }
     if method == "learned" and hasattr(network, "synthesize"):

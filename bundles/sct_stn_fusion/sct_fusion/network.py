@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cbctkit.images import AIR_HU
-from cbctkit.workflows.devices import has_bfloat16
+from cbctkit.workflows.devices import fast_dtype, fast_precision
 from sct_fusion.clues import CBCT_STEPS, CT_STEPS, FEATURES, Clues
 
 STRIDE = 8  # every axis of the input must be a multiple of this
@@ -31,11 +31,10 @@ class FusionNetwork(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         """HU and the CBCT's share of it (batch, 2, i, j, k), from `WorkingPair.channels` (batch, 5, i, j, k)."""
-        fast = has_bfloat16(images.device)
         with torch.autocast(images.device.type, enabled=False):
             clues = Clues.of(images.float())
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=fast):
-            outputs = self._u_net(clues.features.to(torch.bfloat16 if fast else torch.float32))
+        with fast_precision(images.device):
+            outputs = self._u_net(clues.features.to(fast_dtype(images.device)))
         trust, addition, *gains = outputs.to(torch.float32, memory_format=torch.contiguous_format).unbind(dim=1)
         ct, cbct = _stepped(clues.ct, clues.ct_steps, gains), _stepped(clues.cbct, clues.cbct_steps, gains[CT_STEPS:])
         share = torch.sigmoid(2 * trust)
