@@ -20,15 +20,15 @@ _BODY_WALL_MM = 30.0
 _METAL_EXCESS_HU = (400.0, 700.0)  # from possibly to surely metal
 
 
-def feather(pair: WorkingPair, rim_mm: float = 10.0) -> torch.Tensor:
+def feather(pair: WorkingPair) -> torch.Tensor:
     """The say (0 to 1) of the CBCT's field against the planning CT round it.
 
-    It rises within a voxel or two of the field's edge, but over `rim_mm` where the wall cuts through the patient:
+    It rises within a voxel or two of the field's edge, but across the rim where the wall cuts through the patient:
     truncation spoils the CBCT there, and a sudden change of source would show as a seam.
     """
     field, spacing_mm = pair.cbct.field.float(), pair.cbct.grid.spacing_mm
     edge = (2.1 * smooth(field, (*(1.5 / spacing_mm[:2]), 0.8)) - 1).clamp(0, 1)
-    in_plane = (*(0.7 * rim_mm / spacing_mm[:2]), 0)
+    in_plane = (*(0.7 * _BRIGHT_RIM_MM / spacing_mm[:2]), 0)
     wall = ((smooth(field, in_plane) - 0.6) / 0.35).clamp(0, 1) ** 2
     cut = (3 * local_mean((pair.ct > -500).float(), 1 - field, in_plane)).clamp(max=1)
     return field * torch.where(pair.has_ct, edge * (1 - cut * (1 - wall)), 1.0)
