@@ -11,7 +11,7 @@ from cbctkit.io import read_volume
 from cbctkit.metrics import mae
 from sct_fusion import composition
 from sct_fusion.evaluation.scores import MeasuredReference
-from sct_fusion.methods import synthesize
+from sct_fusion.methods import fuse, synthesize
 from sct_fusion.network import FusionNetwork
 from sct_fusion.preparation import WorkingCbct, WorkingPair
 from sct_fusion.quality import depth_change_mm
@@ -101,6 +101,20 @@ def test_a_bright_line_is_kept_as_metal_except_at_the_fields_wall():
     hu, _ = composition.with_new_metal(pair, tissue, tissue)
     assert hu[stent].min() > 1400
     assert hu[rim].max() == 0
+
+
+def test_changed_gas_counts_up_to_the_fields_wall_but_a_dark_rim_does_not():
+    grid = Grid.centered((110, 110, 12), 2)
+    x, y, _ = grid.points().unbind(-1)
+    radius, field = torch.hypot(x, y), torch.hypot(x, y) < 55
+    new, gone = (field & (torch.hypot(x - center, y) < 14) for center in (48, -48))
+    rim = field & (radius > 51) & (y > 30)
+    ct, cbct = -1000.0 * (gone | (radius > 100)), -1000.0 * (new | rim | ~field)
+    pair = WorkingPair(WorkingCbct(Volume(cbct, grid), field, 1, 0), ct, torch.ones_like(field), None, cbct)
+    hu, _ = fuse(pair, "corrected-cbct")
+    assert hu[new].max() < -990
+    assert hu[gone].min() > -10
+    assert hu[rim].min() > -100
 
 
 def test_an_oversized_result_is_cut_to_the_limit(monkeypatch):

@@ -4,34 +4,16 @@ import math
 
 import numpy as np
 import torch
-from scipy import ndimage
 
 from cbctkit.geometry import Alignment, Grid
-from cbctkit.images import AIR_HU, Volume, enlarged, resample, smooth
-from sct_fusion.filters import grown, local_mean, shrunk
+from cbctkit.images import AIR_HU, Volume, enlarged, resample
+from sct_fusion.filters import local_mean, shrunk
 from sct_fusion.intensity import Correction
 from sct_fusion.preparation import WorkingPair, binning, box_round
-from sct_fusion.tissues import body_mask
+from sct_fusion.wall import BRIGHT_RIM_MM
 
 MAX_VOXELS = 400_000_000  # 1.6 GB
-_BRIGHT_RIM_MM, _DARK_RIM_MM = 10.0, 22.0
-_TAPER = 0.6  # mm of lost tissue for each mm further from the cut
-_BODY_WALL_MM = 30.0
 _METAL_EXCESS_HU = (400.0, 700.0)  # from possibly to surely metal
-
-
-def feather(pair: WorkingPair) -> torch.Tensor:
-    """The say (0 to 1) of the CBCT's field against the planning CT round it.
-
-    It rises within a voxel or two of the field's edge, but across the rim where the wall cuts through the patient:
-    truncation spoils the CBCT there, and a sudden change of source would show as a seam.
-    """
-    field, spacing_mm = pair.cbct.field.float(), pair.cbct.grid.spacing_mm
-    edge = (2.1 * smooth(field, (*(1.5 / spacing_mm[:2]), 0.8)) - 1).clamp(0, 1)
-    in_plane = (*(0.7 * _BRIGHT_RIM_MM / spacing_mm[:2]), 0)
-    wall = ((smooth(field, in_plane) - 0.6) / 0.35).clamp(0, 1) ** 2
-    cut = (3 * local_mean((pair.ct > -500).float(), 1 - field, in_plane)).clamp(max=1)
-    return field * torch.where(pair.has_ct, edge * (1 - cut * (1 - wall)), 1.0)
 
 
 def with_new_metal(pair: WorkingPair, hu: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,36 +24,8 @@ def with_new_metal(pair: WorkingPair, hu: torch.Tensor, share: torch.Tensor) -> 
     surroundings = local_mean(pair.corrected, pair.cbct.field.float(), 3.0)
     excess = pair.corrected - torch.maximum(pair.ct, surroundings).clamp(min=0)
     kept = ((excess - _METAL_EXCESS_HU[0]) / np.ptp(_METAL_EXCESS_HU)).clamp(0, 1) * (hu < pair.corrected)
-    kept *= shrunk(pair.cbct.field, (*np.ceil(_BRIGHT_RIM_MM / pair.cbct.grid.spacing_mm[:2]), 0))
+    kept *= shrunk(pair.cbct.field, (*np.ceil(BRIGHT_RIM_MM / pair.cbct.grid.spacing_mm[:2]), 0))
     return torch.lerp(hu, pair.corrected, kept), torch.maximum(share, kept)
-
-
-def undercut(pair: WorkingPair, hu: torch.Tensor) -> torch.Tensor:
-    """Where (0 to 1) `hu` lacks the planning CT's outer tissue so near a cut wall that the outline could not rejoin it.
-
-    A dark rim looks like lost weight. Either would leave a notch beside the CT that fills in outside the field,
-    so the loss may only deepen gradually with the distance from there.
-    """
-    grid, field = pair.cbct.grid, pair.cbct.field
-    planned = body_mask(Volume(pair.ct, grid, "HU"))
-    cut = planned & ~field & field.any(dim=1, keepdim=True).any(dim=0, keepdim=True)
-    if not cut.any():
-        return torch.zeros_like(hu)
-    open_air = grown(field & ~body_mask(Volume(hu.masked_fill(~field, AIR_HU), grid, "HU")), (2, 2, 0))
-    under_skin_mm = _distance_mm(~planned & pair.has_ct, grid)
-    allowed_mm = _TAPER * (_distance_mm(cut, grid) - _DARK_RIM_MM)
-    too_deep = ((under_skin_mm - allowed_mm) / 2 + 0.5).clamp(0, 1) * (under_skin_mm < _BODY_WALL_MM)
-    return too_deep * smooth((open_air & grown(planned, (1, 1, 0))).float(), 0.7).mul(1.5).clamp(max=1) * pair.has_ct
-
-
-def _distance_mm(mask: torch.Tensor, grid: Grid) -> torch.Tensor:
-    """Distance within each slice to the nearest voxel of `mask`, found at half resolution; 100 at most."""
-    coarse = mask[::2, ::2].cpu().numpy()
-    slices = [
-        ndimage.distance_transform_edt(~piece, 2 * grid.spacing_mm[:2]) if piece.any() else np.full(piece.shape, 100.0)
-        for piece in np.moveaxis(coarse, 2, 0)
-    ]
-    return enlarged(torch.from_numpy(np.stack(slices, axis=2).clip(max=100)).float().to(mask.device), grid.shape)
 
 
 def output_grid(cbct: Grid, planning_ct: Grid, alignment: Alignment) -> tuple[Grid, bool]:

@@ -12,10 +12,11 @@ from cbctkit.geometry import Alignment
 from cbctkit.images import AIR_HU, Volume, resample
 from cbctkit.memory import reusing_memory
 from cbctkit.workflows.timing import timed
-from sct_fusion.composition import MAX_VOXELS, compose, feather, output_grid, undercut, with_new_metal
+from sct_fusion.composition import MAX_VOXELS, compose, output_grid, with_new_metal
 from sct_fusion.preparation import WorkingPair, occupied, working_cbct, working_pair
 from sct_fusion.quality import assess
 from sct_fusion.registration import register
+from sct_fusion.wall import say_of_field
 
 METHODS = ("learned", "corrected-cbct", "deformed-ct")
 _CONTENT_HU = -900.0  # the result need not hold the empty air round a planning CT
@@ -101,7 +102,7 @@ def fuse(pair: WorkingPair, method: str, network: Any = None) -> tuple[torch.Ten
     if method == "deformed-ct":
         return pair.ct, torch.zeros_like(pair.ct)
     hu, share = with_new_metal(pair, *network.predict(pair.channels)) if method == "learned" else (pair.corrected, 1.0)
-    say = feather(pair) * (1 - undercut(pair, hu))
+    say = say_of_field(pair, hu)
     return torch.lerp(pair.ct, hu, say), say * torch.where(pair.has_ct, share, 1.0)
 
 
