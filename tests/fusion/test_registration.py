@@ -64,6 +64,16 @@ def test_organs_that_slide_along_the_spine_are_followed(patient, working):
     assert (found(points) - true(points)).norm(dim=1).mean() < 3.5
 
 
+def test_an_organ_that_has_filled_is_followed(patient, working):
+    grid = patient.whole.grid
+    outwards = grid.points() - torch.tensor([25, 15, 0])
+    swelling = -0.7 * outwards * torch.exp(-outwards.square().sum(dim=-1, keepdim=True) / (2 * 22**2))
+    true = Alignment(displacement=swelling.movedim(-1, 0), grid=grid)
+    found = deform(pyramid(resample(patient.whole, working.grid, true), working.field_volume, patient.whole), np.eye(4))
+    points = grid.points()[swelling.norm(dim=-1) > 7]
+    assert (found(points) - true(points)).norm(dim=1).mean() < 3.2  # about a voxel
+
+
 def test_even_a_limp_deformation_between_unlike_images_does_not_fold(patient, working):
     upside_down = patient.whole.with_data(patient.whole.data.flip(1))
     found = deform(pyramid(working.image, working.field_volume, upside_down)[:3], np.eye(4), stiffness=0.01)

@@ -12,6 +12,7 @@ from sct_fusion.registration.level import Level, Linearization, coarsened
 _SCHEDULE = ((16.0, 6, 0.3), (12.0, 8, 0.36), (10.0, 8, 0.36), (8.0, 3, 0.36))
 _BENDING_MM = 10.0  # below this length, bending costs more than strain
 _BREATHING_RELIEF = 0.95  # the share of its strain that a shift of all organs along the body is spared
+_ORGAN_STIFFNESS = 0.2  # against the body wall and bones, since a stomach or bowel fills and empties
 _USUAL_VOXEL_MM = 2.3
 _SOLVER_STEPS = 25
 _OVERSHOOT = 1.5
@@ -28,14 +29,16 @@ def deform(levels: list[Level], matrix: np.ndarray, stiffness: float = 1.0) -> A
         controls = coarsened(level.grid, spacing_mm)
         axes = displacement.new_tensor(controls.voxel_to_world[:3, :3] / controls.spacing_mm)
         displacement = enlarged(displacement, controls.shape)
-        breathing = axes[2, :, None, None, None] * enlarged(mobile, controls.shape)
+        organs = enlarged(mobile, controls.shape)
+        breathing = axes[2, :, None, None, None] * organs
+        firmness = stiffness * strain_weight * (1 - (1 - _ORGAN_STIFFNESS) * organs)
         for step in range(steps):
             alignment = Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
             if step % 3 == 0:
                 unchanged = level.unchanged(level.warped(level.ct.data[None], alignment)[0][0])
             terms = level.linearize(alignment)
             terms.weight.mul_(unchanged)
-            displacement = displacement + _step(terms, displacement, controls, stiffness * strain_weight, breathing)
+            displacement = displacement + _step(terms, displacement, controls, firmness, breathing)
         displacement = _unfolded(displacement, controls)
     return Alignment(matrix, torch.tensordot(axes, displacement, 1), controls)
 
@@ -47,9 +50,12 @@ def jacobian(displacement: torch.Tensor, grid: Grid) -> torch.Tensor:
 
 
 def _step(
-    terms: Linearization, displacement: torch.Tensor, controls: Grid, stiffness: float, breathing: torch.Tensor
+    terms: Linearization, displacement: torch.Tensor, controls: Grid, stiffness: torch.Tensor, breathing: torch.Tensor
 ) -> torch.Tensor:
-    """The update that minimises the linearised mismatch plus the strain, by preconditioned conjugate gradients."""
+    """The update that minimises the linearised mismatch plus the strain, by preconditioned conjugate gradients.
+
+    `stiffness` (i, j, k) weighs the strain at each control point.
+    """
     weighted = terms.weight * terms.gradient
     products = {
         (a, b): reduced(weighted[a] * terms.gradient[b], controls.shape) for a in range(3) for b in range(a + 1)
@@ -58,10 +64,13 @@ def _step(
     hessian /= _OVERSHOOT
     springs = (1 / controls.spacing_mm**2).tolist()
     damping = 0.02 * stiffness * float(np.mean(springs))
+    uneven = second_difference(stiffness, springs)
 
     def elastic_force(field: torch.Tensor) -> torch.Tensor:
-        curvature = second_difference(field, springs)
-        return stiffness * (_BENDING_MM**2 * second_difference(curvature, springs) - curvature)
+        # Bending, less div(s grad u), which is (Δ(s u) + s Δu - u Δs) / 2.
+        curvature = stiffness * second_difference(field, springs)
+        outer = second_difference(_BENDING_MM**2 * curvature - stiffness * field / 2, springs)
+        return outer - (curvature - uneven * field) / 2
 
     against_breathing = elastic_force(breathing)
     relief = _BREATHING_RELIEF * against_breathing / ((against_breathing * breathing).sum() + 1e-9)
