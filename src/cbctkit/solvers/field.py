@@ -76,8 +76,8 @@ def within_field(volume: Volume, scan: Scan) -> Volume:
     if sideways > _CUT_LEVEL:
         to_axis = np.eye(4)
         to_axis[:3] = np.linalg.svd(gantry.axis[None])[2] @ np.column_stack([np.eye(3), -gantry.isocenter_mm])
-        across_axis = volume.grid.moved(to_axis).points(data.device)[..., 1:]
-        data = data * (across_axis.norm(dim=-1) <= gantry.field_radius_mm)
+        _, *across_axis = volume.grid.moved(to_axis).points(data.device).unbind(-1)
+        data = data * (torch.hypot(*across_axis) <= gantry.field_radius_mm)
     if ends > _CUT_LEVEL:
         share = share_between_rows(scan.trajectory, np.ones(len(scan)), volume)
         data = data * (share >= _LEAST_SHARE * share.max())

@@ -41,8 +41,8 @@ class Protocol:
 
     def field(self, grid: Grid) -> torch.Tensor:
         """The mask of the voxels of `grid` that are in the field."""
-        points = grid.points()
-        return (points[..., :2].norm(dim=-1) < self.diameter_mm / 2) & (points[..., 2].abs() < self.height_mm / 2)
+        x, y, z = grid.points().unbind(-1)
+        return (torch.hypot(x, y) < self.diameter_mm / 2) & (z.abs() < self.height_mm / 2)
 
 
 def draw_protocol(rng: np.random.Generator, height_mm: float) -> Protocol:
