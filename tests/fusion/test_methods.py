@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -30,6 +31,12 @@ def test_shipped_weights_beat_the_classical_methods(patient, learned):
         rival = synthesize(patient.cbct, patient.planning_ct, method=method, alignment=learned.alignment)
         assert body_error(learned, patient) < 0.8 * body_error(rival, patient)
     assert body_error(learned, patient) < 35
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_what_the_cpu_does(patient, learned, shipped_fusion):
+    found = synthesize(patient.cbct.to("cuda"), patient.planning_ct.to("cuda"), network=deepcopy(shipped_fusion).cuda())
+    assert mae(on_cbct(found, patient).cpu(), on_cbct(learned, patient), patient.field) < 3
 
 
 def test_todays_gas_and_implant_are_kept_and_yesterdays_gas_is_not(patient, learned):

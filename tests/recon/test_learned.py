@@ -1,3 +1,4 @@
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,17 @@ def test_shipped_weights_beat_tv_on_a_phantom(network, orbit):
         psnr(each(scan, truth.grid).data, truth.data, data_range=0.06) for each in (network.reconstruct, tv)
     )
     assert learned > max(classical + 0.5, 35)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("method", ["learned", "fdk", "cgls", "tv"])
+def test_a_gpu_gives_what_the_cpu_does(network, small, method):
+    scan, truth = small
+    expected, found = (
+        reconstruct(scan.to(device), truth.grid, method=method, network=deepcopy(network).to(device)).volume.data.cpu()
+        for device in ("cpu", "cuda")
+    )
+    assert (found - expected).norm() < 0.3 * (expected - truth.data).norm()
 
 
 def test_dense_metal_does_no_more_harm_than_to_tv(network):
