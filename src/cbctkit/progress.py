@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
-Step = TypeVar("Step")
 Display = Callable[[Sequence[Any], str], Iterable[Any]]
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
-def track(steps: Sequence[Step], description: str) -> Iterable[Step]:
+def track[Step](steps: Sequence[Step], description: str) -> Iterable[Step]:
     """Iterate over `steps`, through the display if there is one."""
     display = _display.get()
     return steps if display is None else display(steps, description)

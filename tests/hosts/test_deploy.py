@@ -9,7 +9,7 @@ from pydicom.uid import CTImageStorage, generate_uid
 
 
 def deploy(shell, root, case, succeeds=True):
-    (cuda_runtime,) = shell.root.glob(".hosts/deploy/lib/python*/site-packages/nvidia/cu13/lib")
+    (cuda_runtime,) = shell.root.glob(".hosts/deploy/lib/python3.13/site-packages/nvidia/cu13/lib")
     app = shell.python("deploy"), shell.root / "scripts/deploy/app.py", "--bundle", root, "-i", case, "-o", "out"
     return shell(*app, succeeds=succeeds, LD_LIBRARY_PATH=str(cuda_runtime))
 

@@ -15,7 +15,7 @@ def random_object(grid: Grid, seed: int, device: torch.device | str = "cpu") -> 
     """Joined and hollowed solids with inner volumes, in 1/mm, within the cylinder that the grid holds."""
     random = np.random.default_rng(seed)
     points, edge = _unit_points(grid, device), 2 / min(grid.shape)
-    roughness = random.choice([0.0, 0.04]) * smooth_noise(grid.shape, random.integers(3, 12), random, device)
+    roughness = float(random.choice([0.0, 0.04])) * smooth_noise(grid.shape, random.integers(3, 12), random, device)
     solid = torch.zeros(grid.shape, device=device)
     for part in range(random.integers(2, 7)):
         radii = random.uniform(0.3, 0.7, 3) if part == 0 else np.exp(random.uniform(np.log(0.04), np.log(0.6), 3))

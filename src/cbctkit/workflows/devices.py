@@ -3,14 +3,11 @@
 import atexit
 import os
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from cbctkit.errors import InputError
-
-Item = TypeVar("Item")
 
 
 def select_device(name: str | torch.device | None = None) -> torch.device:
@@ -62,12 +59,12 @@ def join_processes() -> None:
         atexit.register(dist.destroy_process_group)
 
 
-def shard(items: Sequence[Item]) -> range:
+def shard[Item](items: Sequence[Item]) -> range:
     """The indices that are this process's share. Together the shares hold each index once."""
     return range(rank(), len(items), world_size())
 
 
-def gathered(items: list[Item]) -> list[Item]:
+def gathered[Item](items: list[Item]) -> list[Item]:
     """The items of all processes, in the order of their ranks."""
     if world_size() == 1:
         return items

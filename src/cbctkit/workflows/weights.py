@@ -4,13 +4,11 @@ import hashlib
 import pickle
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from cbctkit.errors import InputError
-
-Network = TypeVar("Network", bound=torch.nn.Module)
 
 
 def read_tensors(path: str | PathLike[str]) -> dict[str, Any]:
@@ -33,7 +31,7 @@ def write_tensors(content: dict[str, Any], path: Path) -> None:
     partial.replace(path)
 
 
-def load_weights(network: Network, weights: str | PathLike[str]) -> Network:
+def load_weights[Network: torch.nn.Module](network: Network, weights: str | PathLike[str]) -> Network:
     """`network` in evaluation mode, with every tensor taken from the file `weights`, if it has any tensor."""
     if not network.state_dict():
         return network.eval()
@@ -51,7 +49,7 @@ def load_weights(network: Network, weights: str | PathLike[str]) -> Network:
     return network.eval()
 
 
-def strictly_loaded(network: Network) -> Network:
+def strictly_loaded[Network: torch.nn.Module](network: Network) -> Network:
     """`network`, made to refuse weights that do not fit even when a host loads them loosely."""
     network.register_load_state_dict_post_hook(_refuse_loose_fit)
     return network

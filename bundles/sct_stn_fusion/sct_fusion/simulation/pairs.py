@@ -50,7 +50,7 @@ def posed(rng: np.random.Generator, ct: Volume, protocol: Protocol, *, augment: 
     place[2] = ct.grid.center_mm[2] + rng.uniform(-slack_mm, slack_mm)
     pose = np.eye(4)
     if augment:
-        stretch = rng.uniform(0.85, 1.12) * rng.uniform(0.94, 1.06, 3) * (rng.choice([-1, 1]), 1, 1)
+        stretch = rng.uniform(0.85, 1.12) * rng.uniform(0.94, 1.06, 3) * (int(rng.choice([-1, 1])), 1, 1)
         pose[:3, :3] = Rotation.from_euler("z", rng.normal(0, 8), degrees=True).as_matrix() * stretch
     pose[:3, 3] = -pose[:3, :3] @ place
     axis = int(np.abs(ct.grid.voxel_to_world[2, :3] / ct.grid.spacing_mm).argmax())

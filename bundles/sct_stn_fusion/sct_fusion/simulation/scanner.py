@@ -85,7 +85,7 @@ def scan_patient(rng: np.random.Generator, patient: Volume, protocol: Protocol, 
         density = smooth(density, rng.uniform(0.3, 0.65))
     density = _shaded(rng, density, protocol)
     if rng.random() < 0.6:
-        density = density.clamp(min=rng.choice([0, 0, -0.024]))
+        density = density.clamp(min=float(rng.choice([0, 0, -0.024])))
     values = 1000 * density.masked_fill(~protocol.field(grid), 0) + AIR_HU
     scale, offset = [(1, 0), (1, 0), (rng.uniform(0.6, 1.5), 1000), (2e-5, 1000)][rng.integers(4)]
     return Volume((values + offset) * scale, grid)
