@@ -24,7 +24,7 @@ from cbctkit.solvers import fdk, tv
 from cbctkit.workflows import load_weights
 from trajectory_recon.network import UnrolledNetwork
 
-_Z_TO_Y = np.array([[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
+_Z_TO_Y = np.array([[1, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1.0]])
 _BOX_MM = 360.0
 _IMAGE = itk.Image[itk.F, 3]
 
@@ -79,7 +79,7 @@ def operators(size: int | None) -> Iterator[Result]:
                 partial(projector.adjoint, contest.scan.data),
             ),
             "whole FDK": (
-                partial(contest.solve, rtk.FDKConeBeamReconstructionFilter[_IMAGE]),
+                partial(contest.solve, rtk.FDKConeBeamReconstructionFilter[_IMAGE, _IMAGE, itk.F]),
                 partial(fdk, contest.scan, contest.grid),
             ),
         }
@@ -90,7 +90,7 @@ def operators(size: int | None) -> Iterator[Result]:
 def solvers(size: int | None) -> Iterator[Result]:
     contest = Contest("circle", size or 96, 48)
     network = load_weights(UnrolledNetwork(), Path(trajectory_recon.__file__).parents[1] / "models" / "model.pt")
-    plain = itk.RTK.ConjugateGradientConeBeamReconstructionFilter[_IMAGE]
+    plain = itk.RTK.ConjugateGradientConeBeamReconstructionFilter[_IMAGE, _IMAGE, _IMAGE]
     theirs = seconds(partial(contest.solve, plain, NumberOfIterations=20), 2)
     ours = seconds(partial(network.reconstruct, contest.scan, contest.grid), 2)
     yield f"learned; {contest.label}", "RTK, 20 conjugate-gradient iterations", theirs, ours
@@ -117,7 +117,7 @@ def process(scan: Path) -> Iterator[Result]:
     programs = Path(sys.executable).parent
     with tempfile.TemporaryDirectory() as out:
         theirs = [programs / "rtkfdk", "-p", scan, "-r", "projections.mha", "-g", scan / "geometry.xml"]
-        theirs += ["-o", f"{out}/rtk.mha", "--spacing", "0.15", "--dimension", "256"]
+        theirs += ["-o", f"{out}/rtk.mha", "--spacing", "0.15", "--size", "256"]
         ours = [programs / "cbctkit", "reconstruct", scan / "projections.mha", "--geometry", scan / "geometry.xml"]
         ours += ["--method", "fdk", "--voxel-mm", "0.15", "--out", f"{out}/ours", "--overwrite"]
         times = (seconds(partial(subprocess.run, line, check=True, capture_output=True), 2) for line in (theirs, ours))

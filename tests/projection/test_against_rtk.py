@@ -48,7 +48,9 @@ def test_fdk_of_the_measured_walnut(data_dir, tmp_path):
     empty = itk.RTK.ConstantImageSource[image].New(
         Size=[128, 24, 128], Spacing=[0.3] * 3, Origin=[-19.05, -3.0, -19.05]
     )
-    theirs = itk.RTK.FDKConeBeamReconstructionFilter[image].New(Geometry=rtk_geometry(folder / "geometry.xml"))
+    theirs = itk.RTK.FDKConeBeamReconstructionFilter[image, image, itk.F].New(
+        Geometry=rtk_geometry(folder / "geometry.xml")
+    )
     theirs.SetInput(0, empty.GetOutput())
     theirs.SetInput(1, itk.imread(folder / "projections.mha"))
     itk.imwrite(theirs.GetOutput(), tmp_path / "rtk.mha")
