@@ -78,6 +78,7 @@ class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first, self.second = (nn.Conv3d(width, width, 3, padding=1) for _ in range(2))
+        self.second.weight.data *= 0.05  # training would silence a block that starts as loud noise
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return hidden + self.second(self.first(hidden.relu()).relu_())

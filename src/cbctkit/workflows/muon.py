@@ -5,11 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+_KERNEL_RATE = 10.0  # over AdamW's
+
 
 class Muon(torch.optim.AdamW):
     """Steps each wide convolution along its orthogonalised momentum, and the other parameters as AdamW does.
 
-    Both kinds of step have the same size per weight, so one learning rate serves.
+    A step changes a layer's outputs by about as much however many inputs it has. A fixed size per weight would throw
+    the widest layers so far that their ReLUs never fire again.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.02) -> None:
@@ -26,7 +29,8 @@ class Muon(torch.optim.AdamW):
                     direction = weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95).flatten(1)
                     update = _orthogonalized(direction).view(weight.shape)
                     weight.mul_(1 - group["lr"] * self.kernel_decay)
-                    weight.add_(update, alpha=-0.2 * group["lr"] * max(direction.shape) ** 0.5)
+                    outputs, inputs = direction.shape
+                    weight.add_(update, alpha=-_KERNEL_RATE * group["lr"] * (outputs / inputs) ** 0.5)
                     weight.grad = None
         super().step()
 

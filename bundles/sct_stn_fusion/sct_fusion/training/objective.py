@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from cbctkit.images import AIR_HU
+from cbctkit.workflows.idleness import idleness
 from cbctkit.workflows.pool import Draw, Example, Pool
 from sct_fusion.network import FusionNetwork
 from sct_fusion.training.examples import LAYERS, make_examples
@@ -33,7 +34,9 @@ class FusionLoss:
             return _scores(network.predict(layers[:_INPUTS])[0][None], layers[None])
         self.pool.refresh(make_examples, draw, device)
         batch = self.batch()
-        return _scores(network(batch[:, :_INPUTS])[:, 0], batch) | {"pairs": torch.tensor(self.pool.draws)}
+        with idleness(network) as idle_losses:
+            scores = _scores(network(batch[:, :_INPUTS])[:, 0], batch)
+        return scores | {"loss": scores["loss"] + sum(idle_losses), "pairs": torch.tensor(self.pool.draws)}
 
     def batch(self) -> torch.Tensor:
         """(patches, `LAYERS`, i, j, k). Beyond a pair's own box there is only air."""
