@@ -1,7 +1,10 @@
 import os
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from cbctkit.geometry import Grid
@@ -21,6 +24,24 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip("real scans are missing; set CBCTKIT_DATA to their folder")
     return folder
+
+
+@pytest.fixture
+def least_activity():
+    """Runs a job, and gives the least share of non-zero inputs that any convolution of `network` had."""
+
+    def measure(network, job):
+        shares = defaultdict(list)
+        with ExitStack() as hooks:
+            for layer in network.modules():
+                if isinstance(layer, torch.nn.Conv3d):
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(lambda at, x: shares[at].append((x[0] != 0).float().mean()))
+                    )
+            job()
+        return min(float(torch.stack(each).mean()) for each in shares.values())
+
+    return measure
 
 
 @pytest.fixture(scope="session")

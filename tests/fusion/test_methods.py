@@ -39,6 +39,10 @@ def test_a_gpu_gives_what_the_cpu_does(patient, learned, shipped_fusion):
     assert mae(on_cbct(found, patient).cpu(), on_cbct(learned, patient), patient.field) < 3
 
 
+def test_no_layer_of_the_shipped_network_is_dead(patient, shipped_fusion, least_activity):
+    assert least_activity(shipped_fusion, lambda: synthesize(patient.cbct, network=shipped_fusion)) > 0.02
+
+
 def test_todays_gas_and_implant_are_kept_and_yesterdays_gas_is_not(patient, learned):
     hu, source = on_cbct(learned, patient), resample(learned.maps["source"], patient.cbct.grid).data
     assert hu[patient.gas].mean() < -850
