@@ -59,6 +59,11 @@ def test_a_gpu_gives_what_the_cpu_does(network, small, method):
     assert (found - expected).norm() < 0.3 * (expected - truth.data).norm()
 
 
+def test_no_layer_of_the_shipped_network_is_dead(network, small, least_activity):
+    scan, truth = small
+    assert least_activity(network, lambda: network.reconstruct(scan, truth.grid)) > 0.002
+
+
 def test_dense_metal_does_no_more_harm_than_to_tv(network):
     phantom = torso_phantom(Grid.centered((100, 76, 32), 3.6), seed=50).to_attenuation()
     phantom.data[52:57, 28:33, 12:20] = 0.25

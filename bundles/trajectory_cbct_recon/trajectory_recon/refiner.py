@@ -45,6 +45,7 @@ class Refiner(nn.Module):
 class _Residual(nn.Sequential):
     def __init__(self, width: int) -> None:
         super().__init__(nn.ReLU(), _convolution(width, width), nn.ReLU(inplace=True), _convolution(width, width))
+        self.get_parameter("3.weight").data *= 0.05  # training would silence a block that starts as loud noise
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return input + super().forward(input)

@@ -16,12 +16,14 @@ from cbctkit.images import Scan, Volume, enlarged, resample
 from cbctkit.solvers import coverage
 from cbctkit.solvers.setup import Setup, typical_attenuation
 from cbctkit.solvers.survey import binned_to
+from cbctkit.workflows.idleness import idleness
 from cbctkit.workflows.pool import Draw, Example, Pool
 from trajectory_recon.network import UnrolledNetwork
 from trajectory_recon.stages import FEATURES, LEAST_UNCERTAINTY, Examiner, State
 from trajectory_recon.training.scenes import simulate_scene
 
 _UNCERTAINTY_WEIGHT = 0.3
+_OUTLIER_LOSS = 3.0  # a usual patch has 1; one with dense metal must not outweigh its batch
 _DENSE = 12.0  # times the typical attenuation; few photons cross such metal
 _PATCH_SHAPES = ((48, 48, 24), (80, 80, 12))
 
@@ -51,15 +53,17 @@ class Replay:
         self.pool.refresh(rollout, draw, next(network.parameters()).device)
         batch, remaining_errors = self._batch()
         wanted, weight = batch[:, -2], batch[:, -1]
-        change, log_uncertainty = network(batch[:, :-2]).unbind(1)
+        with idleness(network) as idle_losses:
+            change, log_uncertainty = network(batch[:, :-2]).unbind(1)
         error = change - wanted
         # Relative to each scan's own error, as the log of the MSE would be; the linear term minds soft tissue.
         relative = error / remaining_errors.view(-1, 1, 1, 1)
-        image_loss = (weight * (0.6 * relative.square() + 0.4 * relative.abs())).mean()
+        patch_losses = (weight * (0.6 * relative.square() + 0.4 * relative.abs())).mean(dim=(1, 2, 3))
+        image_loss = _OUTLIER_LOSS * (patch_losses / _OUTLIER_LOSS).log1p().mean()
         spread = 1.25 * error.detach().abs() + LEAST_UNCERTAINTY
         uncertainty_loss = ((weight > 0) * (spread / log_uncertainty.clamp(min=-9).exp() + log_uncertainty)).mean()
         return {
-            "loss": image_loss + _UNCERTAINTY_WEIGHT * uncertainty_loss,
+            "loss": image_loss + _UNCERTAINTY_WEIGHT * uncertainty_loss + sum(idle_losses),
             "image": image_loss.detach(),
             "scans": torch.tensor(self.pool.draws),
         }

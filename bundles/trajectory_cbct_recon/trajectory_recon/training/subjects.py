@@ -11,10 +11,13 @@ from cbctkit.geometry import Alignment, Grid
 from cbctkit.images import WATER_PER_MM, Volume, resample
 from cbctkit.simulation import mesh_object, random_object
 from cbctkit.simulation.shapes import ellipsoid_depth, inside, log_uniform, smooth_noise
+from trajectory_recon.training.couches import on_another_couch
 
 
 def patient(ct: Volume, voxels: int, random: np.random.Generator) -> Volume:
     """A stretch of `ct` that gives about `voxels`: turned, bent and recoloured, so that a few CTs make many."""
+    if random.random() < 0.65:
+        ct = on_another_couch(ct, random)
     size_mm = np.abs(ct.grid.voxel_to_world[:3, :3]) @ ct.grid.shape
     is_slab = random.random() < 0.2
     width = voxels ** (1 / 3) * (random.uniform(1.9, 3) if is_slab else log_uniform(random, 0.9, 1.9))
@@ -24,19 +27,20 @@ def patient(ct: Volume, voxels: int, random: np.random.Generator) -> Volume:
     height = min(max(voxels // across.prod(), round(voxels ** (1 / 3) / 4)), size_mm[2] // spacing_mm[2])
     grid = Grid.centered(2 * np.maximum([*across, height], 8), spacing_mm / 2)
     slack_mm = np.maximum(size_mm - grid.size_mm, 0)
-    pose = rotation("zxy", (random.normal(0, (15, 3, 3)) * random.choice([0.1, 1])).tolist())
-    pose = pose @ np.diag([*random.uniform(0.92, 1.12, 2) * (random.choice([-1, 1]), 1), random.uniform(0.8, 1.2), 1])
+    crookedness = float(random.choice([0.1, 1]))  # real couches are level and straight
+    pose = rotation("zxy", (random.normal(0, (15, 3, 3)) * crookedness).tolist())
+    pose[:3, :2] *= random.uniform(0.92, 1.12, 2) * (int(random.choice([-1, 1])), 1)
+    pose[:3, 2] *= random.uniform(0.8, 1.2)
     pose[:3, 3] = ct.grid.center_mm + slack_mm * random.uniform(-0.5, 0.5, 3) * (0.7, 0.7, 1)
     knots = grid.resized((12, 12, 6))
     bend = torch.stack([smooth_noise(knots.shape, (3, 3, 1), random, ct.data.device) for _ in range(3)])
+    bend = bend.mean(dim=-1, keepdim=True).lerp(bend, crookedness)
     data = resample(ct, grid, Alignment(pose, random.uniform(0, 9) * bend, knots)).data / WATER_PER_MM
-    points = grid.points(data.device).movedim(-1, 0)[..., :1]
     if slack_mm[0] > 10:
+        points = grid.points(data.device).movedim(-1, 0)[..., :1]
         outline = ellipsoid_depth(points, 0, (*0.48 * grid.size_mm[:2], np.inf), 2.3)
         data *= inside(outline, voxel_mm * random.uniform(0.5, 1.5))
     data = _with_spots(_recoloured(data, random), random)
-    if random.random() < 0.3:
-        data = torch.maximum(data, (data < 0.3) * _couch(points, grid, random))
     return Volume(_shaded(data, random) * WATER_PER_MM * random.uniform(0.85, 1.15), grid, "1/mm")
 
 
@@ -85,19 +89,6 @@ def _with_spots(density: torch.Tensor, random: np.random.Generator) -> torch.Ten
         ball = inside(ellipsoid_depth(Grid.centered(box.shape, 1).points(box.device).movedim(-1, 0), 0, radii), 1)
         faint = random.choice([-1, 1, 1]) * random.uniform(0.04, 0.25)
         box *= 1 + ball * (log_uniform(random, 2, 50) if spot < metal_spots else faint)
-    return density
-
-
-def _couch(points: torch.Tensor, grid: Grid, random: np.random.Generator) -> torch.Tensor:
-    """The density of one to three thin, curved sheets along the patient, at points (3, i, j, 1) in mm."""
-    across, along = points[0], points[1] * random.choice([-1, 1])
-    density = torch.zeros_like(across)
-    for _ in range(random.integers(1, 4)):
-        radius_mm, lowest_mm = log_uniform(random, 250, 3000), grid.size_mm[1] * random.uniform(0.33, 0.49)
-        distance_mm = (torch.hypot(across, along - lowest_mm + radius_mm) - radius_mm).abs()
-        sheet = torch.exp(-((distance_mm / max(log_uniform(random, 1.2, 3.5), 0.7 * grid.spacing_mm[0])) ** 2))
-        ends = inside(grid.size_mm[0] * random.uniform(0.25, 0.55) - across.abs(), 3.0)
-        density += log_uniform(random, 0.25, 2) * sheet * ends * (along > 0)
     return density
 
 
