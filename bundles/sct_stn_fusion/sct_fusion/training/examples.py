@@ -1,18 +1,22 @@
 """Pairs to train on, as the network would meet them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from cbctkit.geometry import Alignment
 from cbctkit.images import AIR_HU, Volume, resample, smooth
+from cbctkit.simulation.shapes import log_uniform
 from cbctkit.workflows.pool import Draw, Example
 from sct_fusion.cases import load_case
 from sct_fusion.filters import grown
 from sct_fusion.preparation import WorkingCbct, working_cbct, working_pair
 from sct_fusion.registration import deform, pyramid, refine, register
-from sct_fusion.simulation import another_day, draw_protocol, posed, simulate_pair
+from sct_fusion.simulation import Protocol, another_day, draw_protocol, posed, simulate_pair
 from sct_fusion.simulation.pairs import BRIGHTEST_HU
 
+_COARSE_SHARE = 0.12
 _CHANGED_HU = 250.0
 _CHANGED_WEIGHT = 2.0  # added to the weight 1; without it the network learns to copy the planning CT
 LAYERS = ("rough", "corrected", "ct", "field", "has_ct", "truth", "weight", "blind")
@@ -36,7 +40,7 @@ def make_examples(draw: Draw) -> list[Example]:
 
 def _simulated(rng: np.random.Generator, ct: Volume) -> torch.Tensor:
     """The `LAYERS` of a pair that went through the real pipeline, but for the search for a starting pose."""
-    protocol = draw_protocol(rng, height_mm=min(rng.uniform(75, 115), float(np.ptp(ct.grid.corners_mm[:, 2]))))
+    protocol = _protocol(rng, ct)
     margin_mm = rng.uniform(-20, 0) if rng.random() < 0.15 else 20.0
     patient = posed(rng, ct, protocol, augment=True)
     pair = simulate_pair(
@@ -48,6 +52,16 @@ def _simulated(rng: np.random.Generator, ct: Volume) -> torch.Tensor:
         noise = smooth(torch.from_numpy(rng.normal(0, rng.uniform(10, 50), planning_ct.grid.shape)).float(), 0.5)
         planning_ct = planning_ct.with_data((planning_ct.data + noise * (planning_ct.data > -900)).clamp(min=AIR_HU))
     return _layers(rng, cbct, planning_ct, np.linalg.inv(pair.to_today.matrix), truth, cbct.field)
+
+
+def _protocol(rng: np.random.Generator, ct: Volume) -> Protocol:
+    """A short field, which is quick to simulate. Some are coarse scans of the whole body, as in research."""
+    protocol = draw_protocol(rng, height_mm=min(rng.uniform(75, 115), float(np.ptp(ct.grid.corners_mm[:, 2]))))
+    if rng.random() > _COARSE_SHARE:
+        return protocol
+    voxel_mm, views = rng.uniform(3.2, 4.6), round(log_uniform(rng, 24, 150))
+    protocol = replace(protocol, voxel_mm=(voxel_mm, voxel_mm, voxel_mm), pixel_mm=voxel_mm * rng.uniform(0.6, 1))
+    return replace(protocol, orbit="circle", views=views, diameter_mm=rng.uniform(380, 520))
 
 
 def _measured(rng: np.random.Generator, measured: Volume, ct: Volume) -> torch.Tensor:
