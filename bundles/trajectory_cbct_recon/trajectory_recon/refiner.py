@@ -38,7 +38,7 @@ class Refiner(nn.Module):
         padded = F.pad(features, (0, -k % STRIDE, 0, -j % STRIDE, 0, -i % STRIDE))
         fine = self.encode_fine(padded.flip(mirrored).contiguous(memory_format=torch.channels_last_3d))
         middle = self.encode_middle(fine)
-        fine = fine + self.decode_middle(middle + self.bottom(middle))
+        fine = self.decode_middle(self.bottom(middle).add_(middle)).add_(fine)
         return self.head(fine + self.decode_fine(fine)).flip(mirrored)[..., :i, :j, :k]
 
 
@@ -48,7 +48,7 @@ class _Residual(nn.Sequential):
         self.get_parameter("3.weight").data *= 0.05  # training would silence a block that starts as loud noise
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return input + super().forward(input)
+        return super().forward(input).add_(input)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv3d:

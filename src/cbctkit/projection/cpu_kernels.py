@@ -1,8 +1,8 @@
 """Numba kernels.
 
 Bilinear interpolation reads a stack of images as *cells*: (images, rows + 2, columns + 2, 4), where the cell between
-four pixels holds their polynomial's coefficients and the border fades to zero. One 16-byte load then serves a
-sample, and one 16-byte addition serves its transpose.
+four pixels holds their values and the border fades to zero. One 16-byte load then serves a sample, and one 16-byte
+addition serves its transpose.
 """
 
 from typing import Any
@@ -25,25 +25,26 @@ def _kernel(*argument_types: str) -> Any:
 
 @_kernel(_STRIDED, _CELLS, "i8", "i8")
 def fill_cells(images: np.ndarray, cells: np.ndarray, start: int, stop: int) -> None:
-    """Write the cells' rows from `start` to `stop`."""
+    """Write the cells' rows from `start` to `stop`. What lies left and right of the images must be zero already."""
     count, rows, columns = images.shape
-    lines = np.zeros((2, count, columns + 3), np.float32)
-    for row in range(start - 1, stop):
+    for row in range(start, stop):
         for image in range(count):
-            upper, lower = lines[(row + 1) % 2, image], lines[row % 2, image]
-            if 0 <= row < rows:
-                for column in range(columns):
-                    lower[column + 1] = images[image, row, column]
-            else:
-                lower[:] = 0
-            if row >= start:
-                line = cells[image, row].reshape(-1)
-                for column in range(columns + 2):
-                    across = upper[column + 1] - upper[column]
-                    line[4 * column] = upper[column]
-                    line[4 * column + 1] = across
-                    line[4 * column + 2] = lower[column] - upper[column]
-                    line[4 * column + 3] = lower[column + 1] - lower[column] - across
+            upper, lower = images[image, min(max(row - 1, 0), rows - 1)], images[image, min(row, rows - 1)]
+            left, right = cells[image, row], cells[image, row, 1:]
+            for column in range(columns):
+                right[column, 0] = left[column, 1] = upper[column] if 0 < row <= rows else 0
+                right[column, 2] = left[column, 3] = lower[column] if row < rows else 0
+
+
+@_kernel(_CELLS, _STRIDED)
+def fold_cells(cells: np.ndarray, images: np.ndarray) -> None:
+    """The transpose of `fill_cells`, added to `images`."""
+    count, rows, columns = images.shape
+    for row in range(rows):
+        for image in range(count):
+            line, above, below = images[image, row], cells[image, row], cells[image, row + 1]
+            for column in range(columns):
+                line[column] += (above[column, 3] + above[column + 1, 2]) + (below[column, 1] + below[column + 1, 0])
 
 
 @_inlined
@@ -65,27 +66,6 @@ def _new_plan(cells: np.ndarray) -> np.ndarray:
     return room[skip : skip + 4 * len(cells) * WIDTH].reshape((len(cells), 4, WIDTH))
 
 
-@_kernel(_CELLS, _STRIDED)
-def fold_cells(cells: np.ndarray, images: np.ndarray) -> None:
-    """The transpose of `fill_cells`, added to `images`."""
-    count, rows, columns = images.shape
-    plan = _new_plan(cells)
-    owed = np.zeros((count, 4, columns + 1), np.float32)  # to the left and right pixels, in two rows that take turns
-    for row in range(rows + 1):
-        above, below = row % 2 * 2, 2 - row % 2 * 2
-        for image in range(count):
-            for column in range(0, columns + 1, WIDTH):
-                offsets = lanes.cell_offsets(row, minimum(lanes.counting_from(column), columns), columns + 2)
-                lanes.put(plan, image, 0, offsets)
-                a, b, c, d = lanes.read_cells(cells, image, plan)
-                lanes.store(owed, image, above, column, lanes.load(owed, image, above, column) + (a - b - (c - d)))
-                lanes.store(owed, image, above + 1, column, lanes.load(owed, image, above + 1, column) + (b - d))
-                lanes.store(owed, image, below, column, c - d)
-                lanes.store(owed, image, below + 1, column, d)
-            for column in range(columns if row else 0):
-                images[image, row - 1, column] += owed[image, above, column + 1] + owed[image, above + 1, column]
-
-
 @_inlined
 def _plan_sample(
     plan: np.ndarray, shape: tuple[int, ...], image: int, row: Lanes, column: Lanes, weight: Lanes
@@ -104,13 +84,15 @@ def _exchange(cells: np.ndarray, plan: np.ndarray, start: int, stop: int, values
     for image in range(start, stop):
         down, across, weight = lanes.get(plan, image, 1), lanes.get(plan, image, 2), lanes.get(plan, image, 3)
         if transpose:
-            upper = values * weight
-            lower = upper * down
-            lanes.add_to_cells(cells, image, plan, (upper, upper * across, lower, lower * across))
+            whole = values * weight
+            lower = whole * down
+            upper = whole - lower
+            b, d = upper * across, lower * across
+            lanes.add_to_cells(cells, image, plan, (upper - b, b, lower - d, d))
         else:
             a, b, c, d = lanes.read_cells(cells, image, plan)
-            sample = multiply_add(down, multiply_add(across, d, c), multiply_add(across, b, a))
-            values = multiply_add(sample, weight, values)
+            upper, lower = multiply_add(across, b - a, a), multiply_add(across, d - c, c)
+            values = multiply_add(multiply_add(down, lower - upper, upper), weight, values)
     return values
 
 

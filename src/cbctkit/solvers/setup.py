@@ -1,7 +1,7 @@
 """From a user's scan and grid to a `Problem`, and back.
 
 An iterative method must explain everything that the rays cross. A quick, coarse reconstruction finds the object;
-the grid is enlarged to hold it, and what still lies outside is subtracted from the projections.
+the grid is enlarged to hold it, and what still lies outside is subtracted from the projections. Air is left out.
 """
 
 import math
@@ -14,6 +14,7 @@ from cbctkit.geometry import Gantry, Grid
 from cbctkit.images import Scan, Volume, resample
 from cbctkit.projection import Projector
 from cbctkit.solvers.field import upright
+from cbctkit.solvers.hull import trimmed
 from cbctkit.solvers.problem import Problem
 from cbctkit.solvers.survey import binned_to, survey
 
@@ -43,7 +44,9 @@ class Setup:
         rough = survey(scan, inner)
         typical = typical_attenuation(rough)
         working, holds_object = _enlarged(inner, rough, _OBJECT_LEVEL * typical)
-        if not holds_object:
+        if holds_object:
+            working = trimmed(working, scan)
+        else:
             scan = _without_outside(scan, rough, working)
         return cls(scan, grid, working, typical)
 

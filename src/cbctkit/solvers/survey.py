@@ -3,13 +3,13 @@
 import math
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 
 from cbctkit.geometry import Gantry, Grid
 from cbctkit.images import Scan, Volume
 from cbctkit.progress import shown_by
 from cbctkit.solvers.field import edge_levels
+from cbctkit.solvers.hull import visual_hull
 from cbctkit.solvers.primal_dual import minimize_tv
 from cbctkit.solvers.problem import Problem
 
@@ -37,17 +37,7 @@ def survey(scan: Scan, like: Grid) -> Volume:
     grid, guess = box.with_spacing(voxel_mm), peak / (2 * reach_mm)
     scan = binned_to(scan, grid)
     epochs = max(round(_SURVEY_VIEW_PASSES / len(scan)), 10)
+    hull = visual_hull(F.max_pool2d(scan.data, 3, 1, 1) < _AIR_LEVEL * scan.data.max(), scan.trajectory, grid)
     with shown_by(None):
-        x = minimize_tv(Problem.of(scan, grid, guess), min(epochs, 40), strength=1.5, support=_visual_hull(scan, grid))
+        x = minimize_tv(Problem.of(scan, grid, guess), min(epochs, 40), strength=1.5, support=hull)
     return Volume(x * guess, grid, "1/mm")
-
-
-def _visual_hull(scan: Scan, grid: Grid) -> torch.Tensor:
-    """The voxels that at most one view shows to be air. Past its edge, a detector reads what its edge does."""
-    is_air = F.max_pool2d(scan.data[:, None], 3, 1, 1) < _AIR_LEVEL * scan.data.max()
-    matrices = torch.tensor(scan.trajectory.world_to_pixel).to(scan.data)
-    shadows = grid.points(scan.data.device).reshape(-1, 3) @ matrices[:, :, :3].mT + matrices[:, None, :, 3]
-    pixels = shadows[..., :2] / shadows[..., 2:].clamp(min=1e-3)
-    positions = (2 * pixels + 1) / pixels.new_tensor(scan.trajectory.detector_shape[::-1]) - 1
-    votes = F.grid_sample(is_air.float(), positions[:, None], "nearest", "border", align_corners=False)
-    return votes.sum(dim=0).reshape(grid.shape) <= 1
