@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cbctkit.images import AIR_HU
+from cbctkit.workflows.convolution import Convolution
 from cbctkit.workflows.devices import fast_dtype, fast_precision
 from sct_fusion.clues import CBCT_STEPS, CT_STEPS, FEATURES, Clues
 
@@ -20,7 +21,7 @@ class FusionNetwork(nn.Module):
     def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 96)) -> None:
         super().__init__()
         pairs = list(pairwise(widths))
-        self.stem = nn.Conv3d(FEATURES, widths[0], 3, padding=1)
+        self.stem = Convolution(FEATURES, widths[0])
         self.down = nn.ModuleList(nn.Sequential(nn.Conv3d(a, b, 2, stride=2), _Block(b)) for a, b in pairs)
         self.up = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, stride=2) for a, b in pairs)
         self.merge = nn.ModuleList(map(_Block, widths[:-1]))
@@ -77,7 +78,7 @@ def _stepped(image: torch.Tensor, steps: list[torch.Tensor], gains: list[torch.T
 class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = (nn.Conv3d(width, width, 3, padding=1) for _ in range(2))
+        self.first, self.second = Convolution(width, width), Convolution(width, width)
         self.second.weight.data *= 0.05  # training would silence a block that starts as loud noise
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from cbctkit.workflows.convolution import Convolution
+
 STRIDE = 4  # of the coarsest level
 REACH = 24  # voxels; no output depends on an input further away
 
@@ -17,13 +19,13 @@ class Refiner(nn.Module):
     def __init__(self, inputs: int, outputs: int, widths: tuple[int, int, int] = (16, 48, 96)) -> None:
         super().__init__()
         fine, middle, coarse = widths
-        self.encode_fine = nn.Sequential(_convolution(inputs, fine), nn.ReLU(inplace=True), _convolution(fine, fine))
+        self.encode_fine = nn.Sequential(Convolution(inputs, fine), nn.ReLU(inplace=True), Convolution(fine, fine))
         self.encode_middle = nn.Sequential(nn.Conv3d(fine, middle, 2, 2), _Residual(middle))
         self.bottom = nn.Sequential(
             nn.Conv3d(middle, coarse, 2, 2), _Residual(coarse), nn.ConvTranspose3d(coarse, middle, 2, 2)
         )
         self.decode_middle = nn.Sequential(_Residual(middle), nn.ConvTranspose3d(middle, fine, 2, 2))
-        self.decode_fine = nn.Sequential(nn.ReLU(), _convolution(fine, fine), nn.ReLU(inplace=True))
+        self.decode_fine = nn.Sequential(nn.ReLU(), Convolution(fine, fine), nn.ReLU(inplace=True))
         self.head = nn.Conv3d(fine, outputs, 1)
         for layer in self.modules():
             if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
@@ -44,12 +46,8 @@ class Refiner(nn.Module):
 
 class _Residual(nn.Sequential):
     def __init__(self, width: int) -> None:
-        super().__init__(nn.ReLU(), _convolution(width, width), nn.ReLU(inplace=True), _convolution(width, width))
+        super().__init__(nn.ReLU(), Convolution(width, width), nn.ReLU(inplace=True), Convolution(width, width))
         self.get_parameter("3.weight").data *= 0.05  # training would silence a block that starts as loud noise
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return super().forward(input).add_(input)
-
-
-def _convolution(inputs: int, outputs: int) -> nn.Conv3d:
-    return nn.Conv3d(inputs, outputs, 3, padding=1)

@@ -13,7 +13,7 @@ from cbctkit.projection.cpu_kernels import BLOCK, fill_cells, fold_cells, trace_
 from cbctkit.projection.tables import drivers, lined_up
 from cbctkit.projection.threads import share
 
-_CACHED_CELLS = 2**18
+_CACHED_CELLS = 2**17
 _VIEWS_AT_ONCE = 8
 _LEAST_PIECE = 2**19  # samples; a smaller piece would not repay its call
 
