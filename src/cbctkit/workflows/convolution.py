@@ -30,8 +30,8 @@ class Convolution(nn.Conv3d):
         super().__init__(inputs, outputs, 3, padding=1)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        is_plain = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if not is_plain or torch.is_grad_enabled() or len(input) > 1:
+        is_cpu_float32 = input.device == torch.device("cpu") and input.dtype == torch.float32
+        if not is_cpu_float32 or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled() or len(input) > 1:
             return super().forward(input)
         length, *plane = input.shape[2:]
         slices, output = input[0].movedim(0, -1).flatten(1), input.new_empty(length, *plane, self.out_channels)
