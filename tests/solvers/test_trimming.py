@@ -1,13 +1,15 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from cbctkit import solvers
-from cbctkit.geometry import ORBITS, Grid, Scanner, make_orbit
-from cbctkit.images import Volume, resample
-from cbctkit.simulation import Physics, acquire, fitted_scanner
+from cbctkit.geometry import ORBITS, Grid, Scanner, Trajectory, make_orbit
+from cbctkit.images import Scan, Volume, resample
+from cbctkit.simulation import Physics, acquire, fitted_scanner, random_object, simulate
 from cbctkit.solvers.hull import trimmed
+from cbctkit.solvers.setup import Setup
 
 WATER = 0.02
 GRID = Grid.centered((64, 64, 32), 4.0)
@@ -83,3 +85,13 @@ def test_the_result_fills_the_grid_that_was_asked_for():
     volume = solvers.tv(scan_of(body), GRID)
     assert volume.grid.matches(GRID) and (volume.data - body.data).abs().mean() < 0.005 * WATER
     assert volume.data[EXTRAS["a marker of one voxel"][0]] > 0.2 * WATER
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_in_a_geometry_file_does_not_change_the_working_grid(seed):
+    scan, _ = simulate(random_object(Grid.centered((28, 24, 20), 2.0, (9, -5, 3)), seed=seed), views=40)
+    random, shapes = np.random.default_rng(0), set()
+    for _ in range(4):
+        rounded = Trajectory(scan.data.shape[1:], scan.trajectory.vectors * random.normal(1, 1e-8, (40, 4, 3)))
+        shapes.add(Setup.of(Scan(scan.data, rounded), solvers.default_grid(rounded)).working_grid.shape)
+    assert len(shapes) == 1

@@ -81,10 +81,14 @@ class Grid:
         i, j, k = (torch.arange(count, device=device) * affine[:, axis, None] for axis, count in enumerate(self.shape))
         return ((i[:, :, None] + j[:, None] + affine[:, 3:, None])[..., None] + k[:, None, None]).movedim(0, -1)
 
-    def index_bounds(self, points_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest fractional voxel index of world points (..., 3)."""
+    def padding_to_hold(self, points_mm: np.ndarray, margin_voxels: ArrayLike = 0) -> np.ndarray:
+        """The counts (2, 3) for `padded` that put world points (..., 3) a margin inside the outermost voxel centres.
+
+        A hundredth of a voxel is let pass, so that rounding does not decide for points on the lattice.
+        """
         indices = points_mm.reshape(-1, 3) @ self.world_to_voxel[:3, :3].T + self.world_to_voxel[:3, 3]
-        return indices.min(axis=0), indices.max(axis=0)
+        overhang = np.array([-indices.min(axis=0), indices.max(axis=0) + 1 - self.shape])
+        return np.ceil(np.add(overhang, margin_voxels) - 0.01)
 
     def matches(self, other: "Grid") -> bool:
         """Whether both hold the same voxels, to a hundredth of one."""

@@ -106,6 +106,11 @@ class Trajectory:
         vectors[:, 2:] *= np.divide(self.detector_shape, detector_shape)[::-1, None]
         return Trajectory(detector_shape, vectors)
 
+    def binned(self, rows: int, columns: int) -> "Trajectory":
+        """Blocks of pixels as one, without the last rows and columns that do not fill a block."""
+        blocks, (spare_rows, spare_columns) = np.divmod(self.detector_shape, (rows, columns))
+        return self.padded((0, -spare_rows), (0, -spare_columns)).resized(tuple(blocks.tolist()))
+
     def shifted(self, columns: ArrayLike = 0, rows: ArrayLike = 0) -> "Trajectory":
         """The panel slid in its own plane, by a number of pixels for all views or for each."""
         vectors = self.vectors.copy()

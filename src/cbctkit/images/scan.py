@@ -45,9 +45,7 @@ class Scan:
         """Blocks of pixels averaged; the last rows and columns are dropped if they do not fill a block."""
         if rows == columns == 1:
             return self
-        data = F.avg_pool2d(self.data, (rows, columns))
-        spare_rows, spare_columns = np.mod(self.trajectory.detector_shape, (rows, columns))
-        return Scan(data, self.trajectory.padded((0, -spare_rows), (0, -spare_columns)).resized(data.shape[1:]))
+        return Scan(F.avg_pool2d(self.data, (rows, columns)), self.trajectory.binned(rows, columns))
 
     def to(self, device: torch.device | str) -> "Scan":
         return self.with_data(self.data.to(device))

@@ -37,12 +37,11 @@ def trimmed(grid: Grid, scan: Scan) -> Grid:
     hull = visual_hull(few.data < _SURELY_AIR, few.trajectory, coarse)
     if not hull.any():
         return grid
-    low, high = grid.index_bounds(coarse.points()[hull.cpu()].numpy())
     margin = _MARGIN_VOXELS + coarse.spacing_mm / grid.spacing_mm
-    box = grid.padded(*np.ceil([margin - low, high + margin + 1 - grid.shape]).clip(max=0))
+    box = grid.padded(*grid.padding_to_hold(coarse.points()[hull.cpu()].numpy(), margin).clip(max=0))
     if math.prod(box.shape) > (1 - _LEAST_SAVING) * math.prod(grid.shape):
         return grid
-    cells = box.resized(np.ceil(box.size_mm / coarse.spacing_mm))
+    cells = box.resized(box.with_spacing(coarse.spacing_mm).shape)
     passes_by = Projector(cells, peaks.trajectory)(peaks.data.new_ones(cells.shape)) == 0
     return box if (peaks.data * passes_by).max() < _SURELY_MATTER else grid
 
@@ -54,4 +53,4 @@ def _peaks(scan: Scan, pixel_mm: float) -> Scan:
     """
     bins = np.clip(np.round(pixel_mm / Gantry(scan.trajectory).pixel_mm), 1, scan.data.shape[1:]).astype(int).tolist()
     peaks = torch.cat([F.max_pool2d(F.avg_pool2d(views, 3, 1, 1), bins) for views in scan.data.split(16)])
-    return scan.binned(*bins).with_data(peaks / peaks.max().clamp(min=1e-12))
+    return Scan(peaks / peaks.max().clamp(min=1e-12), scan.trajectory.binned(*bins))

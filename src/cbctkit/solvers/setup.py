@@ -75,9 +75,7 @@ def _enlarged(grid: Grid, rough: Volume, level: float) -> tuple[Grid, bool]:
     points = rough.grid.points()[rough.data.cpu() > level].numpy()
     if not len(points):
         return grid, True
-    low, high = grid.index_bounds(points)
-    margin = 0.5 * rough.grid.spacing_mm / grid.spacing_mm
-    needed = np.ceil(np.maximum([margin - low, high + margin + 1 - grid.shape], 0))
+    needed = grid.padding_to_hold(points, 0.5 * rough.grid.spacing_mm / grid.spacing_mm).clip(min=0)
     voxels = math.prod(grid.shape)
     budget = max(min(3 * voxels, 2**25), 1.25 * voxels, 2**21)
     for share in np.linspace(1, 0, 21):

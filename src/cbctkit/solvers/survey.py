@@ -31,8 +31,8 @@ def survey(scan: Scan, like: Grid) -> Volume:
     scan = scan[:: max(len(scan) // _SURVEY_VIEWS, 1)]
     gantry, peak = Gantry(scan.trajectory), max(float(scan.data.max()), 1e-12)
     reach_mm = min(gantry.field_radius_mm * (1.1 + 1.5 * edge_levels(scan)[0]), 0.7 * gantry.depths_mm.min())
-    low, high = like.index_bounds(np.stack([gantry.corner_points(-reach_mm), gantry.corner_points(reach_mm)]))
-    box = like.padded(-np.floor(low), np.ceil(high) + 1 - like.shape)
+    corners = np.stack([gantry.corner_points(-reach_mm), gantry.corner_points(reach_mm)])
+    box = like.padded(*like.padding_to_hold(corners))
     voxel_mm = max((math.prod(box.size_mm) / _SURVEY_VOXELS) ** (1 / 3), gantry.pixel_mm.max())
     grid, guess = box.with_spacing(voxel_mm), peak / (2 * reach_mm)
     scan = binned_to(scan, grid)
